@@ -1,0 +1,1 @@
+"""Run language models as fixed-shape graphs on Intel NPUs and CPUs."""

@@ -1,0 +1,1 @@
+"""Recipes, tiny models and reference results that tests share."""

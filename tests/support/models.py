@@ -1,0 +1,71 @@
+"""Exported models for tests, kept between runs in $PIPELINE_TEST_MODELS or the user's cache."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+
+from pipeline.sources import conversion
+from pipeline.store import Store
+from tests.support import checkpoints
+from tests.support.recipes import RECIPES
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOLS = ["optimum-intel", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers"]
+STORE = Store(
+    os.environ.get("PIPELINE_TEST_MODELS")
+    or platformdirs.user_cache_path("static-llm-pipeline-tests", appauthor=False)
+)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """Shared by every test: copy a folder before changing it."""
+
+    checkpoint: Path
+    ir: Path
+
+
+def tiny_model(family, weights=None, *, int4_group=None, **config_overrides):
+    recipe = RECIPES[family]
+    settings = recipe.tiny | config_overrides
+    weights = weights or recipe.export["weights"]
+    if weights == "int4":
+        int4_group = int4_group or min(128, settings.get("hidden_size") or settings["n_embd"])
+
+    def build(folder):
+        checkpoints.save_checkpoint(folder / "checkpoint", recipe.model_type, settings)
+        _convert(folder / "checkpoint", folder / f"tiny-{family}", weights, int4_group)
+
+    key = [family, recipe.model_type, settings, weights, int4_group, _made_with(checkpoints)]
+    folder = STORE.fetch("tiny", key, build, label=f"tiny {family} {weights}")
+    return Exported(folder / "checkpoint", folder / f"tiny-{family}")
+
+
+def real_model(hub_id, weights):
+    from huggingface_hub import snapshot_download
+
+    checkpoint = Path(
+        snapshot_download(hub_id, local_files_only=True, allow_patterns=["*.safetensors"])
+    )
+    name = hub_id.partition("/")[2]
+    folder = STORE.fetch(
+        "real",
+        [hub_id, checkpoint.name, weights, _made_with()],
+        lambda folder: _convert(checkpoint, folder / name, weights),
+        label=f"{hub_id} {weights}",
+    )
+    return Exported(checkpoint, folder / name)
+
+
+def _convert(*arguments):
+    with warnings.catch_warnings(action="ignore"):  # tracing warns at length
+        conversion.convert_model(*arguments)
+
+
+def _made_with(*modules):
+    sources = [STORE.content_hash(Path(module.__file__)) for module in (conversion, *modules)]
+    return sources + [version(tool) for tool in TOOLS]

@@ -1,0 +1,124 @@
+"""Check chat messages, and put them in the form that chat templates expect."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.errors import InvalidInput
+from pipeline.reply import Message
+from pipeline.text.literals import well_formed
+from pipeline.text.tokenizer import check_length
+
+MAX_DEPTH = 100
+_COMMON_ROLES = ("system", "user", "assistant", "tool")
+
+
+def normalise(messages: object, template_source: str) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidInput("A chat needs a list of at least one message.")
+    normalised = []
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping):
+            raise InvalidInput(f'{where} must look like {{"role": "user", "content": "Hello"}}.')
+        # Templates ask whether a key is there, and clients send null for one that is not.
+        fields = {key: value for key, value in message.items() if value is not None}
+        fields["role"] = _role(fields.get("role"), template_source, where)
+        if calls := fields.pop("tool_calls", None):
+            if not isinstance(calls, list | tuple):
+                raise InvalidInput(f"{where}.tool_calls must be a list.")
+            fields["tool_calls"] = [_tool_call(call, where) for call in calls]
+        default = "" if fields["role"] == "assistant" else None
+        fields["content"] = _content(fields.get("content", default), where)
+        if not isinstance(fields.get("reasoning_content", ""), str):
+            raise InvalidInput(f"{where}.reasoning_content must be text.")
+        normalised.append(fields)
+    return normalised
+
+
+def checked_copy(value: Any) -> Any:
+    """A copy of JSON-like data with well-formed text, unless it is too large."""
+    size = 0
+
+    def check(text: str) -> str:
+        nonlocal size
+        size += len(text) + 1
+        check_length(size)
+        return well_formed(text)
+
+    return map_strings(value, check)
+
+
+def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+    """A copy of JSON-like data in which every string has been changed, keys too."""
+    if isinstance(value, str):
+        return change(value)
+    if depth > MAX_DEPTH:
+        raise InvalidInput(f"Messages and tools may be nested at most {MAX_DEPTH} levels deep.")
+    if isinstance(value, Mapping):
+        return {
+            map_strings(key, change, depth + 1): map_strings(item, change, depth + 1)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change, depth + 1) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise InvalidInput(
+        f"Messages, tools and template_args hold JSON data only, not a {type(value).__name__}."
+    )
+
+
+def _role(role: object, template_source: str, where: str) -> str:
+    """Many templates skip a message whose role they do not know, so that is refused here."""
+    if isinstance(role, str) and role.isidentifier():
+        if role in _COMMON_ROLES or any(f"{q}{role}{q}" in template_source for q in "'\""):
+            return role
+        if role == "developer":
+            return "system"
+    raise InvalidInput(f"{where}.role must be one of {', '.join(_COMMON_ROLES)}, not {role!r:.40}.")
+
+
+def _content(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise InvalidInput(f"{where}.content must be text, or a list of text parts.")
+    texts = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise InvalidInput(
+                    f"{where}.content has a part that is not text. The model reads only parts "
+                    'like {"type": "text", "text": "Hello"}.'
+                )
+    return "".join(texts)
+
+
+def _tool_call(call: object, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(), **rest} as function, **outer}:
+            arguments = _arguments(rest.get("arguments"), where)
+            return {**outer, "function": {**function, "arguments": arguments}}
+        case {"name": str(), **rest}:
+            return {**call, "arguments": _arguments(rest.get("arguments"), where)}
+    raise InvalidInput(
+        f'Each of {where}.tool_calls must hold {{"function": {{"name": ..., "arguments": ...}}}}.'
+    )
+
+
+def _arguments(arguments: object, where: str) -> object:
+    """Templates write arguments as JSON themselves, and would quote a string a second time."""
+    if isinstance(arguments, Mapping):
+        return arguments
+    if arguments is None or arguments == "":
+        return {}
+    if not isinstance(arguments, str):
+        raise InvalidInput(f"The arguments in {where}.tool_calls must be a JSON object.")
+    check_length(len(arguments))
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments  # a call that the token limit cut short is still part of the history

@@ -1,0 +1,155 @@
+"""Messages to token ids, through the model's own chat template."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Template
+from jinja2.exceptions import SecurityError
+
+from pipeline.errors import InvalidInput, ModelUnavailable, PipelineError, UnsupportedModel
+from pipeline.reply import Message
+from pipeline.sources.files import ModelFiles, read_settings
+from pipeline.text.declarations import named_tokens, tokenizer_settings
+from pipeline.text.literals import Shield, well_formed
+from pipeline.text.messages import checked_copy, map_strings, normalise
+from pipeline.text.sandbox import compile_template
+from pipeline.text.tokenizer import Tokenizer, check_length
+
+Tools = Sequence[Mapping[str, Any]] | None
+TemplateArgs = Mapping[str, Any] | None
+
+# Added tokens that structure a chat, although some tokenizers do not call them special.
+_MARKER = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_\w+)>")
+# Those among them that the model itself writes inside its turn.
+_ASSISTANT_MARKER = re.compile(r"think|thought|tool.?call|python_tag|\[ARGS]|\[CALL_ID]", re.I)
+
+
+class ChatTemplate:
+    """Renders messages as transformers does. Any thread may use it."""
+
+    def __init__(self, files: ModelFiles, tokenizer: Tokenizer) -> None:
+        settings = tokenizer_settings(files.folder)
+        self._model_name = files.name
+        self._tokenizer = tokenizer
+        self._named_tokens = named_tokens(settings)
+        self._sources = _read_sources(files.folder, settings)
+        self._compiled: dict[str, Template] = {}
+        self.exists = bool(self._sources)
+
+    def source_for(self, tools: Tools = None) -> str:
+        """The Jinja source that a request with these tools uses; empty if the model has none."""
+        if tools and "tool_use" in self._sources:
+            return self._sources["tool_use"]
+        return self._sources.get("default") or next(iter(self._sources.values()), "")
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools = None, template_args: TemplateArgs = None
+    ) -> str:
+        return self._render(self._variables(messages, tools, template_args))
+
+    def encode(
+        self, messages: Sequence[Message], tools: Tools = None, template_args: TemplateArgs = None
+    ) -> list[int]:
+        """The ids of the rendered chat. Only the template can open or close a turn."""
+        variables = self._variables(messages, tools, template_args)
+        text = self._render(variables)
+        mark, escaped_mark = _unused_mark(text)
+        shielded = self._shielded(variables, mark)
+        if shielded == variables:
+            return self._tokenizer.encode_marked(text)
+        return self._tokenizer.encode_marked(self._render(shielded, mark), (mark, escaped_mark))
+
+    def _variables(
+        self, messages: Sequence[Message], tools: Tools, template_args: TemplateArgs
+    ) -> dict[str, Any]:
+        if not self.exists:
+            raise InvalidInput(
+                f"{self._model_name} has no chat template, so it can only continue text. "
+                "Give the prompt as a string, or choose a model that was tuned for chat."
+            )
+        if tools is not None and not (
+            isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
+        ):
+            raise InvalidInput("tools must be a list of objects that each describe a function.")
+        extra = {} if template_args is None else template_args
+        if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
+            raise InvalidInput("template_args must map the template's variable names to values.")
+        if reserved := sorted(extra.keys() & {"messages", "tools", *self._named_tokens}):
+            raise InvalidInput(f"template_args cannot set {', '.join(reserved)}.")
+        normalised = normalise(messages, self.source_for(tools))
+        return checked_copy({**extra, "messages": normalised, "tools": tools or None})
+
+    def _render(self, variables: dict[str, Any], mark: str = "") -> str:
+        source = self.source_for(variables["tools"])
+        if source not in self._compiled:
+            self._compiled[source] = compile_template(source)
+        defaults = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+        parts, size = [], 0
+        try:
+            for part in self._compiled[source].generate(defaults | variables):
+                size += len(part.replace(mark, ""))
+                check_length(size)
+                parts.append(part)
+        except PipelineError:
+            raise
+        except SecurityError as error:
+            raise UnsupportedModel(
+                f"The chat template of {self._model_name} does something unsafe: {error}"
+            ) from error
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidInput(
+                f"The model's chat template cannot render these messages and tools: {error}"
+            ) from error
+        return "".join(parts) if mark else well_formed("".join(parts))
+
+    def _shielded(self, variables: dict[str, Any], mark: str) -> dict[str, Any]:
+        shield_all, shield_assistant = self._shields
+        shielded = map_strings(variables, partial(shield_all, mark=mark))
+        for message, copy in zip(variables["messages"], shielded["messages"], strict=True):
+            if message["role"] == "assistant":
+                copy["content"] = shield_assistant(message["content"], mark)
+        return shielded
+
+    @cached_property
+    def _shields(self) -> tuple[Shield, Shield]:
+        """Other added tokens, such as runs of spaces and HTML tags, are ordinary vocabulary."""
+        sources = "".join(self._sources.values())
+        structural = [
+            text
+            for text, token_id in self._tokenizer.added_tokens.items()
+            if token_id in self._tokenizer.control_ids
+            or _MARKER.fullmatch(text)
+            or (text[0] in "<[" and text in sources)
+        ]
+        not_the_assistants = [text for text in structural if not _ASSISTANT_MARKER.search(text)]
+        return Shield(structural), Shield(not_the_assistants)
+
+
+def _unused_mark(text: str) -> tuple[str, str]:
+    """Lone surrogates, which well-formed text cannot hold, and how repr() and JSON escape them."""
+    while True:
+        mark = "".join(chr(0xDC00 + secrets.randbelow(0x400)) for _ in range(2))
+        if (escaped := ascii(mark)[1:-1]) not in text:
+            return mark, escaped
+
+
+def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """Templates by name. As in transformers, files of their own win over the settings."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    paths |= {"default": path for path in folder.glob("chat_template.jinja")}
+    try:
+        if paths:
+            return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+        declared = settings.get("chat_template")
+        declared = declared or read_settings(folder / "chat_template.json").get("chat_template")
+        if isinstance(declared, list):
+            return {entry["name"]: entry["template"] for entry in declared}
+        return {"default": declared} if isinstance(declared, str) else dict(declared or {})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelUnavailable(
+            f"Cannot read the chat template in {folder} ({error}). Download the model again."
+        ) from error

@@ -64,7 +64,7 @@ def added_tokens(folder: Path, spellings: list[bytes]) -> list[AddedToken]:
 
 def end_ids(files: ModelFiles, ids_by_text: dict[str, int]) -> frozenset[int]:
     """Files often disagree, and a model that was tuned for chat may use any of their answers."""
-    declared = []
+    declared: list[object] = []
     for config in (files.generation_config, files.config, files.config.get("text_config") or {}):
         value = config.get("eos_token_id")
         declared += value if isinstance(value, list) else [value]

@@ -16,7 +16,7 @@ def longest_of(strings: Iterable[str]) -> str:
     ordered = sorted(set(strings))
     if not ordered:
         return "(?!)"
-    shared = commonprefix(ordered)
+    shared = commonprefix(ordered)  # noqa: RUF071 (these are not paths)
     tails = [string[len(shared) :] for string in ordered]
     branches = [longest_of(group) for first, group in groupby(tails, lambda t: t[:1]) if first]
     if not branches:

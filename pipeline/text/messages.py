@@ -97,13 +97,12 @@ def _content(content: object, where: str) -> str:
     return "".join(texts)
 
 
-def _tool_call(call: object, where: str) -> dict[str, Any]:
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str(), **rest} as function, **outer}:
-            arguments = _arguments(rest.get("arguments"), where)
-            return {**outer, "function": {**function, "arguments": arguments}}
-        case {"name": str(), **rest}:
-            return {**call, "arguments": _arguments(rest.get("arguments"), where)}
+        case {"function": {"name": str()}}:
+            return {**call, "function": _tool_call(call["function"], where)}
+        case {"name": str()}:
+            return {**call, "arguments": _arguments(call.get("arguments"), where)}
     raise InvalidInput(
         f'Each of {where}.tool_calls must hold {{"function": {{"name": ..., "arguments": ...}}}}.'
     )

@@ -140,7 +140,8 @@ def _unused_mark(text: str) -> tuple[str, str]:
 def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     """Templates by name. As in transformers, files of their own win over the settings."""
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    paths |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if (default := folder / "chat_template.jinja").is_file():
+        paths["default"] = default
     try:
         if paths:
             return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}

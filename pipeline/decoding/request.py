@@ -1,0 +1,133 @@
+"""Checks a prompt and its options, and sets up all that its reply needs but the model."""
+
+import reprlib
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from pipeline.decoding.options import Options
+from pipeline.decoding.sampling import Sampler
+from pipeline.decoding.writer import Writer
+from pipeline.errors import InvalidInput
+from pipeline.reply import Message
+from pipeline.sources import ModelFiles
+from pipeline.text.grammar import Grammar, GrammarCompiler
+from pipeline.text.reply_grammar import reply_grammar
+from pipeline.text.template import ChatTemplate, TemplateArgs, Tools
+from pipeline.text.thinking import CLOSE, OPEN, Thinking
+from pipeline.text.tokenizer import Tokenizer
+from pipeline.text.tool_formats import FORMATS
+from pipeline.text.tool_prompt import ToolTemplate
+from pipeline.text.tools import ToolUse, checked_tools
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+_MARKERS = {OPEN, CLOSE, *(marker for form in FORMATS for marker in (form.opener, form.closer))}
+_PROMPT_END = 16  # tokens: enough for a thinking marker and the white space after it
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: list[int]
+    options: Options
+    sampler: Sampler
+    writer: Writer
+
+
+class Requests:
+    """Makes the requests of one model. Any thread may use it."""
+
+    def __init__(self, files: ModelFiles, tokenizer: Tokenizer) -> None:
+        self._generation_config = files.generation_config
+        self._tokenizer = tokenizer
+        template = ChatTemplate(files, tokenizer)
+        self._template = ToolTemplate(template)
+        self.has_chat_template = template.exists
+        added = tokenizer.added_tokens
+        self._thinks = CLOSE in added or OPEN in template.source_for(None)
+        self._marker_ids = frozenset(added[marker] for marker in _MARKERS if marker in added)
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = threading.Lock()
+
+    def encode(
+        self, prompt: Prompt, tools: Tools = None, template_args: TemplateArgs = None
+    ) -> list[int]:
+        given: Any = prompt
+        offered = [] if tools is None else checked_tools(tools)
+        if _is_chat(prompt):
+            ids = self._template.encode(given, offered, template_args)
+        elif offered or template_args:
+            raise InvalidInput("tools and template_args need a prompt that is a list of messages.")
+        elif isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt)
+        else:
+            ids = self._checked_ids(prompt)
+        if not ids:
+            raise InvalidInput("The prompt is empty. Give some text, messages or token ids.")
+        return ids
+
+    def prepare(self, prompt: Prompt, options: Options) -> Request:
+        tokenizer, chat = self._tokenizer, _is_chat(prompt)
+        offered = checked_tools(options.tools or [])
+        if options.tool_choice == "none":
+            offered = []  # a model that is shown tools may write a call regardless
+        ids = self.encode(prompt, offered, options.template_args)
+        tools = None
+        if offered:
+            form = self._template.format
+            tools = ToolUse.of(offered, form, options.tool_choice, options.parallel_tool_calls)
+        thinking = Thinking.OVER
+        if chat:
+            thinking = Thinking.after(b"".join(map(tokenizer.spell, ids[-_PROMPT_END:])))
+        grammar = self._grammar(options.json_schema, tools, thinking)
+        sampler = Sampler(
+            options, self._generation_config, ids, tokenizer.size, tokenizer.end_ids, grammar
+        )
+        writer = Writer(
+            tokenizer,
+            ids,
+            options,
+            end_ids=sampler.end_ids,
+            marker_ids=self._marker_ids if chat or grammar else frozenset(),
+            thinking=thinking,
+            tools=tools,
+        )
+        return Request(ids, options, sampler, writer)
+
+    def _checked_ids(self, prompt: Any) -> list[int]:
+        ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if not isinstance(ids, list | tuple | range):
+            raise InvalidInput(
+                "The prompt must be a string, a list of messages or a list of token ids, "
+                f"not a {type(prompt).__name__}."
+            )
+        size = self._tokenizer.size
+        for token in ids:
+            whole = type(token) is int or (isinstance(token, Integral) and token is not bool(token))
+            if not whole or not 0 <= token < size:
+                raise InvalidInput(
+                    f"The prompt holds {reprlib.repr(token)}, which is not a token id. "
+                    f"This model's ids are whole numbers from 0 to {size - 1}."
+                )
+        return list(map(int, ids))
+
+    def _grammar(
+        self, schema: Mapping[str, Any] | None, tools: ToolUse | None, thinking: Thinking
+    ) -> Grammar | None:
+        if schema is None and not (tools and tools.constrained):
+            return None
+        if thinking is Thinking.POSSIBLE and not self._thinks:
+            thinking = Thinking.OVER
+        lark = reply_grammar(schema, tools, thinking)
+        with self._compiler_lock:
+            self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._marker_ids)
+        sources = ["json_schema"] * (schema is not None) + ["the tools' parameters"] * bool(tools)
+        return self._compiler.compile(lark, " or ".join(sources))
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

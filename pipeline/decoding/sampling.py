@@ -1,0 +1,87 @@
+"""Picks each token of a reply from the model's logits."""
+
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.decoding.options import Options
+from pipeline.decoding.penalties import Penalties
+from pipeline.decoding.scores import Floats, Scores
+from pipeline.errors import InvalidInput, NumericalError
+from pipeline.text.grammar import Grammar
+
+
+class Sampler:
+    """Call ``pick`` once for each token of the reply, in order, and for no rejected draft."""
+
+    def __init__(
+        self,
+        options: Options,
+        generation_config: Mapping[str, Any],
+        prompt_ids: Sequence[int],
+        vocabulary_size: int,
+        end_ids: Collection[int],
+        grammar: Grammar | None = None,
+    ) -> None:
+        highest = max(options.logit_bias or [0])
+        if highest >= vocabulary_size:
+            raise InvalidInput(
+                f"logit_bias has the id {highest}, but this model's ids end at "
+                f"{vocabulary_size - 1}. Use ids from its own tokenizer."
+            )
+        options = options.with_defaults(generation_config)
+        self._temperature = options.temperature or 0
+        self._filters = (
+            options.top_k or 0,
+            1 if options.top_p is None else options.top_p,
+            options.min_p or 0,
+        )
+        self._seeds = random.Random(None if options.seed is None else options.seed % 2**64)
+        self._penalties = Penalties(options, prompt_ids, vocabulary_size)
+        self._scores = Scores(vocabulary_size)
+        self._grammar = grammar
+        # Nothing can follow an end token in a grammar, so there it is never ignored.
+        self.end_ids = frozenset(() if options.ignore_eos and not grammar else end_ids)
+        self.finished = False
+
+    def forced(self) -> list[int]:
+        """The next tokens that ``pick`` will return whatever the logits are."""
+        return self._grammar.forced() if self._grammar and not self.finished else []
+
+    def pick(self, logits: Floats) -> int:
+        logits = logits[: len(self._scores.values)]
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not (math.isfinite(logits[best]) and math.isfinite(logits.min())):
+            raise NumericalError(
+                "The model produced logits that are not finite. Its weights may be damaged, or "
+                "overflow on this device. Try other weights or another device."
+            )
+        seed = self._seeds.getrandbits(64)  # one per token, however the token is then chosen
+        forced = self.forced()
+        token = forced[0] if forced else self._choose(logits, best, seed)
+        self._penalties.record(token)
+        self.finished = token in self.end_ids
+        if self._grammar and not self.finished:
+            self._grammar.advance(token)
+            self.finished = self._grammar.complete
+        return token
+
+    def _choose(self, logits: Floats, best: int, seed: int) -> int:
+        scores, greedy = self._scores.values, not self._temperature
+        if greedy and not self._penalties and self._allows(best):
+            return best
+        np.copyto(scores, logits)
+        self._penalties.apply(scores)
+        if greedy and self._penalties and self._allows(best := int(scores.argmax())):
+            return best
+        if self._grammar:
+            np.copyto(scores, -np.inf, where=self._grammar.forbidden())
+        if greedy:
+            return int(scores.argmax())
+        return self._scores.draw(seed, self._temperature, *self._filters)
+
+    def _allows(self, token: int) -> bool:
+        return not self._grammar or self._grammar.allows(token)

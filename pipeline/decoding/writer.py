@@ -1,0 +1,97 @@
+"""Turns the tokens of a reply into its text, reasoning, tool calls and log-probabilities."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from pipeline.decoding.options import Options
+from pipeline.decoding.scores import Floats, Scores
+from pipeline.reply import Candidate, Piece, TokenLogprobs, ToolCall, ToolCallDelta
+from pipeline.text.stops import StopFilter
+from pipeline.text.stream import TextStream
+from pipeline.text.thinking import Thinking, ThinkingSplitter
+from pipeline.text.tokenizer import Tokenizer
+from pipeline.text.tool_calls import CallSplitter
+from pipeline.text.tools import ToolUse
+
+
+class Writer:
+    """Takes out thinking, then calls, then looks for stop strings in the text that is left."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        options: Options,
+        *,
+        end_ids: Collection[int] = (),
+        marker_ids: frozenset[int] = frozenset(),
+        thinking: Thinking = Thinking.OVER,
+        tools: ToolUse | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self._stream = TextStream(tokenizer, prompt_ids, keep=marker_ids)
+        self._thinking = ThinkingSplitter(thinking)
+        self._calls = CallSplitter(tools, options.json_schema is not None) if tools else None
+        self._stops = StopFilter(options.stop)
+        self._alternatives = options.logprobs
+        self._scores = None if options.logprobs is None else Scores(tokenizer.size)
+        self._pieces: list[Piece] = []
+        self.tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped or bool(self._calls and self._calls.stopped)
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self._pieces)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(piece.reasoning for piece in self._pieces)
+
+    @property
+    def logprobs(self) -> tuple[TokenLogprobs, ...]:
+        return tuple(entry for piece in self._pieces for entry in piece.logprobs)
+
+    def push(self, token_id: int, logits: Floats) -> Piece:
+        decoded = "" if token_id in self._end_ids else self._stream.push(token_id)
+        reasoning, answer = self._thinking.push(decoded)
+        text, deltas = self._answer(answer)
+        logprobs = (self._measure(self._scores, token_id, logits),) if self._scores else ()
+        self._pieces.append(Piece(text, reasoning, deltas, (token_id,), logprobs))
+        return self._pieces[-1]
+
+    def finish(self) -> Piece:
+        """Whatever was held back in case it became a character, a marker or a stop string."""
+        if self._stops.stopped:
+            return Piece()
+        reasoning, answer = self._thinking.push(self._stream.finish())
+        held_reasoning, held_answer = self._thinking.finish()
+        text, deltas = self._answer(answer + held_answer)
+        if self._calls and not self._stops.stopped:
+            text += self._stops.push(self._calls.finish())
+        self._pieces.append(Piece(text + self._stops.finish(), reasoning + held_reasoning, deltas))
+        return self._pieces[-1]
+
+    def _answer(self, text: str) -> tuple[str, tuple[ToolCallDelta, ...]]:
+        text, calls = self._calls.push(text) if self._calls else (text, [])
+        deltas = tuple(
+            ToolCallDelta(index, call.arguments, call.id, call.name)
+            for index, call in enumerate(calls, len(self.tool_calls))
+        )
+        self.tool_calls += tuple(calls)
+        return self._stops.push(text), deltas
+
+    def _measure(self, scores: Scores, token_id: int, logits: Floats) -> TokenLogprobs:
+        np.copyto(scores.values, logits[: len(scores.values)])
+        log_total = scores.log_total()
+        count = self._alternatives
+        top = scores.best(count)[:count].tolist() if count else []
+        chosen, *others = (
+            Candidate(token, self._tokenizer.spell(token), float(logits[token]) - log_total)
+            for token in (token_id, *top)
+        )
+        return TokenLogprobs(chosen, tuple(others))

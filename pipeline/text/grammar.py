@@ -55,7 +55,9 @@ class Grammar:
     def _check(self, *warnings: str) -> None:
         problems = (self._matcher.get_error(),) if self._matcher.is_error() else warnings
         if problems:
-            cause = problems[0].strip().splitlines()[0][:300]
+            # The rest of llguidance's message quotes the grammar, which the user never saw.
+            cause = problems[0].strip().splitlines()[0].rpartition("JSON schema: ")[2]
+            cause = cause[:300].rstrip(":")
             raise InvalidInput(f"Cannot enforce {self._name}: {cause}. Change or remove that.")
 
 

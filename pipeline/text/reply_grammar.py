@@ -46,9 +46,10 @@ def _call_rules(tools: ToolUse) -> dict[str, str]:
     form = tools.format
     rules = {}
     for index, (name, function) in enumerate(tools.functions.items()):
-        head = json.dumps({"name": name, form.arguments_key: {}}, ensure_ascii=False)
+        # Cut as JSON is: the lexer never backs out of a longer literal into a JSON answer.
+        head = ("{", '"name"', ": ", f'"{name}"', ", ", f'"{form.arguments_key}"', ": ")
         arguments = schema_rule(_arguments_schema(function), f"The schema of {name!r}")
-        rules[f"call_{index}"] = f'{_literal(head.removesuffix("{}}"))} {arguments} "}}"'
+        rules[f"call_{index}"] = " ".join([*map(_literal, head), arguments, _literal("}")])
     rules["call"] = " | ".join(rules)
     more = f"({_literal(form.separator)} call)*" if tools.parallel and form.separator else ""
     rules["calls"] = f"{_literal(form.before)} call {more} {_literal(form.after + form.closer)}"

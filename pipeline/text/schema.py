@@ -1,7 +1,7 @@
 """A JSON schema as a rule of llguidance's grammar language."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.errors import InvalidInput
@@ -34,23 +34,36 @@ def check_json(value: Any, name: str, max_characters: int) -> None:
 
 def schema_rule(schema: Mapping[str, Any], name: str) -> str:
     check_json(schema, name, MAX_SCHEMA_CHARACTERS)
-    level: list[Any] = [schema]
-    while level:
-        for node in level:
-            match node:
-                case {"$ref": str(target)} if not target.startswith("#"):
-                    raise InvalidInput(
-                        f"{name} refers to {target[:200]!r}, which is not fetched. "
-                        'Put that schema under "$defs", and refer to it as "#/$defs/...".'
-                    )
-                # The grammar would count a repeated key twice, and a validator once.
-                case {"minProperties": int(least) | float(least)} if least > 1:
-                    raise InvalidInput(
-                        f'{name} has minProperties above 1, which is unsupported. Use "required".'
-                    )
-        level = _children(level)
+    for node in _nodes(schema):
+        match node:
+            case {"$ref": str(target)} if not target.startswith("#"):
+                raise InvalidInput(
+                    f"{name} refers to {target[:200]!r}, which is not fetched. "
+                    'Put that schema under "$defs", and refer to it as "#/$defs/...".'
+                )
+            # The grammar would count a repeated key twice, and a validator once.
+            case {"minProperties": int(least) | float(least)} if least > 1:
+                raise InvalidInput(
+                    f'{name} has minProperties above 1, which is unsupported. Use "required".'
+                )
+            case {"const": value} | {"enum": value} if _has_huge_integer(value):
+                raise InvalidInput(
+                    f"{name} has a const or enum number above 2**53, which would be rounded. "
+                    "Make it a string."
+                )
     # Ours replaces the caller's "x-guidance", which could switch keywords off.
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+
+
+def _has_huge_integer(value: Any) -> bool:
+    return any(isinstance(node, int) and abs(node) > 2**53 for node in _nodes(value))
+
+
+def _nodes(value: Any) -> Iterator[Any]:
+    level = [value]
+    while level:
+        yield from level
+        level = _children(level)
 
 
 def _children(nodes: list[Any]) -> list[Any]:

@@ -1,0 +1,177 @@
+import json
+
+import jsonschema
+import pytest
+
+from pipeline.errors import InvalidInput
+from tests.decoding.scripted import CHAT, CLOCK, HERMES, LLAMA3, PLAIN, TOOLS, WEATHER
+
+TEMPLATES = {"hermes": HERMES, "llama3": LLAMA3, "smollm2": PLAIN}
+ARGUMENTS = r'{"city": "北京 \"}</tool_call>"}'
+WEATHER_CALL = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
+LLAMA_CALL = WEATHER_CALL.replace("arguments", "parameters")
+CLOCK_CALL = '{"name": "get_time", "arguments": {}}'
+BOTH = [("get_weather", ARGUMENTS), ("get_time", "{}")]
+
+each_format = pytest.mark.parametrize("form", TEMPLATES)
+both_ways = pytest.mark.parametrize("bytewise", [False, True])
+
+
+def tagged(*calls):
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("form", "script", "text", "calls"),
+    [
+        ("hermes", tagged(WEATHER_CALL, CLOCK_CALL) + "\n", "", BOTH),
+        ("hermes", f"I will look.\n{tagged(CLOCK_CALL)} Done", "I will look. Done", BOTH[1:]),
+        ("hermes", f"<think>{tagged(WEATHER_CALL)}</think>{tagged(CLOCK_CALL)}", "", BOTH[1:]),
+        ("hermes", f"<tool_call>{CLOCK_CALL}\n</tool_", "", BOTH[1:]),
+        ("hermes", tagged('{"arguments": "{}", "name": "get_time"}'), "", BOTH[1:]),
+        ("hermes", tagged('{"name": "get_time"}'), "", BOTH[1:]),
+        ("hermes", tagged("{oops", CLOCK_CALL), tagged("{oops"), BOTH[1:]),
+        ("smollm2", f"<tool_call>[{WEATHER_CALL},\n{CLOCK_CALL}]</tool_call>", "", BOTH),
+        ("smollm2", f'<tool_call>[{CLOCK_CALL}, {{"name": "g', ', {"name": "g', BOTH[1:]),
+        ("smollm2", "<tool_call>[]</tool_call>", "", []),
+        ("llama3", LLAMA_CALL, "", BOTH[:1]),
+        ("llama3", '\n{"type": "function", "name": "get_time", "parameters": {}}', "", BOTH[1:]),
+    ],
+)
+def test_calls_are_taken_out_of_the_text(scripted, form, script, text, calls, bytewise):
+    reply = scripted(TEMPLATES[form]).say(script, bytewise=bytewise, tools=TOOLS)
+    assert (reply.text, reply.calls) == (text, calls)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("form", "script"),
+    [
+        ("hermes", "If a <tool is <b>, then \n"),
+        ("hermes", tagged("get_time()")),
+        ("hermes", tagged('{"name": "get_date", "arguments": {}}')),
+        ("hermes", tagged('{"name": ["get_time"], "arguments": {}}')),
+        ("hermes", tagged('{"name": "get_time", "arguments": [1]}')),
+        ("hermes", tagged('{"name": "get_time", "arguments": {"a": NaN}}')),
+        ("hermes", tagged('{"name": "get_weather", "city": "Paris"}')),
+        ("hermes", tagged(WEATHER_CALL[:-1])),
+        ("llama3", '{"name": "Ada", "age": 36} is her record'),
+        ("llama3", f"You could write {LLAMA_CALL}"),
+        ("llama3", "[1, 2]"),
+    ],
+)
+def test_what_is_not_a_good_call_stays_text(scripted, form, script, bytewise):
+    reply = scripted(TEMPLATES[form]).say(script, bytewise=bytewise, tools=TOOLS)
+    assert (reply.text, reply.calls) == (script, [])
+
+
+def test_a_call_cut_off_anywhere_comes_back_as_text(scripted):
+    script = f"Wait.\n<tool_call>\n{CLOCK_CALL}"
+    for length in range(1, len(script)):
+        reply = scripted().say(script, bytewise=True, tools=TOOLS, max_new_tokens=length)
+        assert (reply.text, reply.calls) == (script[:length], [])
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({"tool_choice": "required"}, BOTH),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, BOTH[:1]),
+        ({"parallel_tool_calls": False}, BOTH[:1]),
+        ({"tool_choice": {"name": "get_weather"}}, BOTH[:1]),
+    ],
+)
+def test_how_many_calls_a_turn_may_hold(scripted, options, calls):
+    reply = scripted().say(tagged(WEATHER_CALL, CLOCK_CALL), tools=TOOLS, **options)
+    assert (reply.text, reply.calls, reply.finished) == ("", calls, True)
+
+
+@each_format
+@pytest.mark.parametrize("choice", ["required", {"name": "get_weather"}], ids=str)
+def test_any_model_makes_a_valid_call_when_one_is_required(scripted, form, choice):
+    names = set()
+    for noise in range(10):
+        reply = scripted(TEMPLATES[form]).babble(noise, tools=TOOLS, tool_choice=choice)
+        assert reply.finished and reply.calls and not reply.text
+        for name, arguments in reply.calls:
+            schema = WEATHER["function"]["parameters"] if name == "get_weather" else {"const": {}}
+            jsonschema.validate(json.loads(arguments), schema)
+            names.add(name)
+    assert names == ({"get_weather", "get_time"} if choice == "required" else {"get_weather"})
+
+
+@pytest.mark.parametrize(("form", "opener"), [("hermes", "So <tool_call>"), ("llama3", "{")])
+def test_a_strict_tool_is_optional_but_constrained(scripted, form, opener):
+    model, tools = scripted(TEMPLATES[form]), [{"name": "get_time", "strict": True}]
+    assert model.say("No need.", tools=tools).text == "No need."
+    assert model.say("<think><tool_call>?</think>No.", tools=tools).text == "No."
+    assert model.say(opener + "nonsense", tools=tools, parallel_tool_calls=False).calls == BOTH[1:]
+
+
+@pytest.mark.parametrize(
+    ("form", "call"), [("hermes", tagged(WEATHER_CALL)), ("llama3", LLAMA_CALL)]
+)
+def test_with_a_schema_the_model_either_calls_or_answers_in_json(scripted, form, call):
+    model, options = scripted(TEMPLATES[form]), {"tools": TOOLS, "json_schema": {"type": "object"}}
+    assert model.say(call, **options).calls == BOTH[:1]
+    answer = '{"name": "<tool_call>[]</tool_call>"}'
+    assert model.say(answer, **options).text == answer
+
+
+@each_format
+def test_tools_reach_the_model_unless_the_choice_is_none(scripted, form):
+    model = scripted(TEMPLATES[form])
+    assert json.dumps(TOOLS, ensure_ascii=False) in model.prompt_text(CHAT, tools=TOOLS)
+    assert model.prompt_text(CHAT, tools=TOOLS, tool_choice="none") == model.prompt_text(CHAT)
+    assert not model.say(tagged(CLOCK_CALL), tools=TOOLS, tool_choice="none").calls
+
+
+def test_history_is_written_out_for_a_template_that_ignores_tools(scripted):
+    calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in BOTH]
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        *CHAT,
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "content": "Rain"},
+        {"role": "tool", "content": [{"type": "text", "text": "Noon"}]},
+    ]
+    model = scripted(PLAIN)
+    text = model.prompt_text(chat, tools=TOOLS)
+    assert text.startswith("<|im_start|>system\nBe brief.\n\nYou are an expert in composing")
+    history = (
+        f"assistant\n<tool_call>[{WEATHER_CALL}, {CLOCK_CALL}]</tool_call><|im_end|>\n"
+        "<|im_start|>user\n<tool_response>\nRain\n</tool_response>\n"
+        "<tool_response>\nNoon\n</tool_response><|im_end|>"
+    )
+    assert history in text
+    assert history in model.prompt_text(chat)
+    assert chat[2]["tool_calls"] is calls
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["{{ messages[0].content }}", "<|im_start|>{{ tools }} <tool_call><function=name>"],
+    ids=["ignores tools", "unknown format"],
+)
+def test_tools_that_cannot_work_are_refused(scripted, template):
+    with pytest.raises(InvalidInput, match="no format for tools"):
+        scripted(template).prompt_text(CHAT, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tools": ["get_time"]}, r"tools\[0\]"),
+        ({"tools": [{"type": "web_search"}]}, r"tools\[0\]"),
+        ({"tools": [CLOCK, {"name": 'a"b'}]}, r"tools\[1\] needs a name"),
+        ({"tools": [CLOCK, CLOCK]}, "Two tools"),
+        ({"tools": [CLOCK] * 257}, "256"),
+        ({"tools": [{"name": "a", "parameters": {"type": "string"}}]}, "parameters"),
+        ({"tools": TOOLS, "tool_choice": {"name": "get_date"}}, "get_date"),
+        ({"tools": [{"name": "a", "parameters": {"not": {}}}], "tool_choice": "required"}, "not"),
+    ],
+)
+def test_bad_tools_are_refused(scripted, options, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        scripted().prompt_text(CHAT, **options)

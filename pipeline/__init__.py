@@ -1,1 +1,41 @@
 """Run language models as fixed-shape graphs on Intel NPUs and CPUs."""
+
+import kvcopy  # noqa: F401  (first: it imports OpenVINO with usage events off)
+from pipeline.api.llm import StaticLLMPipeline
+from pipeline.api.stream import Stream
+from pipeline.errors import (
+    Cancelled,
+    ContextOverflow,
+    DeviceUnavailable,
+    InvalidInput,
+    MissingExtra,
+    ModelUnavailable,
+    NumericalError,
+    PipelineBusy,
+    PipelineError,
+    StorageError,
+    UnsupportedModel,
+)
+from pipeline.reply import Candidate, Piece, Reply, TokenLogprobs, ToolCall, ToolCallDelta
+
+__all__ = [
+    "Cancelled",
+    "Candidate",
+    "ContextOverflow",
+    "DeviceUnavailable",
+    "InvalidInput",
+    "MissingExtra",
+    "ModelUnavailable",
+    "NumericalError",
+    "Piece",
+    "PipelineBusy",
+    "PipelineError",
+    "Reply",
+    "StaticLLMPipeline",
+    "StorageError",
+    "Stream",
+    "TokenLogprobs",
+    "ToolCall",
+    "ToolCallDelta",
+    "UnsupportedModel",
+]

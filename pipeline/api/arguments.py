@@ -1,0 +1,44 @@
+"""Checks the constructor's arguments before anything is downloaded or compiled."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from os import PathLike
+
+from pipeline.errors import InvalidInput
+from pipeline.runtime.devices import Setup
+
+_CHOICES = {
+    "device": ("auto", "NPU", "CPU"),
+    "weights": (None, "int4", "int8", "fp16"),
+    "kv": ("fp16", "int8"),
+    "speculate": (True, False),
+    "self_check": (True, False),
+}
+_RANGES = {
+    "max_context": (1, 2**31),
+    "prefill_rows": (1, 2048),
+    "decode_rows": (1, 64),
+    "spare_cache_mb": (0, 2**31),
+}
+
+
+def checked(setup: Setup) -> Setup:
+    if not isinstance(setup.model, str | PathLike):
+        raise InvalidInput(f"model must be a Hub id or a folder, not {setup.model!r}.")
+    spellings = {name.lower(): name for name in ("auto", "NPU", "CPU")}
+    setup = replace(setup, device=spellings.get(str(setup.device).lower(), setup.device))
+    for name, choices in _CHOICES.items():
+        if (value := getattr(setup, name)) not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise InvalidInput(f"{name} must be one of {listed}, not {value!r}.")
+    for name, (low, high) in _RANGES.items():
+        value = getattr(setup, name)
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if value is not None and not (whole and low <= value <= high):
+            raise InvalidInput(
+                f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
+            )
+    if not isinstance(setup.properties, Mapping):
+        raise InvalidInput("properties must map OpenVINO property names to their values.")
+    return setup

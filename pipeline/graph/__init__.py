@@ -1,0 +1,1 @@
+"""Rewrites an exported model into graphs whose every dimension can be fixed."""

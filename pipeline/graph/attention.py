@@ -1,0 +1,116 @@
+"""Attention over a fixed window, in plain operations. The host owns the cache and the mask."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from pipeline.graph.nodes import floats, parameter, reshape, result
+from pipeline.graph.spec import (
+    CacheTensor,
+    CacheType,
+    GraphForm,
+    Layer,
+    cache_tensors,
+    key_rotation,
+    mask_name,
+)
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """One layer's activations, each in the order rows, heads, size, with RoPE applied."""
+
+    query: ov.Output
+    key: ov.Output
+    value: ov.Output
+    scale: float
+    soft_cap: float | None
+
+
+class AttentionBuilder:
+    """Builds each layer's attention, and collects the outputs that carry new cache rows."""
+
+    def __init__(self, form: GraphForm, kv: CacheType, positions: ov.Node) -> None:
+        self._form = form
+        self._kv = kv
+        self._positions = positions
+        self._mask_inputs: dict[int, ov.Node] = {}
+        self._masks: dict[tuple[int, int], ov.Node] = {}
+        self.results: list[ov.Node] = []
+
+    def build(self, index: int, layer: Layer, inputs: AttentionInputs) -> ov.Node:
+        """Returns ``[1, rows, heads, value_size]``."""
+        key_tensor, value_tensor, *scale_tensors = cache_tensors(index, layer, self._form, self._kv)
+        query = ops.multiply(inputs.query, floats(inputs.scale))
+        query = _by_head(query, layer.heads, layer.key_size)
+        key = _by_head(inputs.key, layer.kv_heads, layer.key_size)
+        value = _by_head(inputs.value, layer.kv_heads, layer.value_size)
+        # Heads that share a key become extra rows, so the cache is never broadcast.
+        query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
+
+        if scale_tensors:
+            rotation = floats(key_rotation(layer.key_size))
+            query = ops.matmul(query, rotation, False, False)
+            key, key_scale = _quantise(ops.matmul(key, rotation, False, False))
+            value, value_scale = _quantise(value)
+        elif not self._form.half_precision:
+            key, value = _round_to_fp16(key), _round_to_fp16(value)
+
+        keys = self._with_past(key_tensor, key)
+        scores = ops.matmul(query, keys, False, True)
+        if scale_tensors:
+            scores = ops.multiply(scores, self._with_past(scale_tensors[0], key_scale))
+        if inputs.soft_cap:
+            scores = ops.tanh(ops.multiply(scores, floats(1 / inputs.soft_cap)))
+            scores = ops.multiply(scores, floats(inputs.soft_cap))
+        weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
+        if scale_tensors:
+            weights = ops.multiply(weights, self._with_past(scale_tensors[1], value_scale))
+        values = self._with_past(value_tensor, value)
+        mixed = ops.matmul(weights, values, False, value_tensor.transposed)
+
+        return ops.transpose(reshape(mixed, 1, layer.heads, -1, layer.value_size), [0, 2, 1, 3])
+
+    def _with_past(self, tensor: CacheTensor, rows: ov.Node) -> ov.Node:
+        """Joins new rows to the cached ones, and returns them to the host as an output."""
+        if tensor.transposed:
+            rows = ops.transpose(rows, [0, 1, 3, 2])
+        self.results.append(result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype))))
+        past = ops.convert(parameter(tensor.name, tensor.shape(-1), tensor.dtype), "f32")
+        if self._form.scatter:
+            return ops.scatter_update(past, self._positions, rows, np.int32(tensor.token_axis))
+        return ops.concat([past, rows], tensor.token_axis)
+
+    def _mask(self, layer: Layer) -> ov.Node:
+        window, group = layer.sliding_window, layer.heads // layer.kv_heads
+        if window not in self._mask_inputs:
+            self._mask_inputs[window] = parameter(mask_name(window), [1, 1, -1, -1], np.float32)
+        if (window, group) not in self._masks:
+            self._masks[window, group] = ops.concat([self._mask_inputs[window]] * group, 2)
+        return self._masks[window, group]
+
+
+def _by_head(flat: ov.Node | ov.Output, heads: int, size: int) -> ov.Node:
+    return ops.transpose(reshape(flat, 1, -1, heads, size), [0, 2, 1, 3])
+
+
+def _round_to_fp16(value: ov.Node) -> ov.Node:
+    """Gives new rows the values that they will have once they are cached.
+
+    The CPU plugin removes a conversion to fp16 and back, so this splits off the top 11 bits
+    (Veltkamp's method), then rounds to the spacing of fp16's subnormal numbers.
+    """
+    spread = ops.multiply(value, floats(2**13 + 1))
+    top_bits = ops.subtract(spread, ops.subtract(spread, value))
+    units = ops.round(ops.multiply(top_bits, floats(2.0**24)), "half_to_even")
+    return ops.multiply(units, floats(2.0**-24))
+
+
+def _quantise(value: ov.Node) -> tuple[ov.Node, ov.Node]:
+    """Whole numbers from -127 to 127, and a scale for each head and token."""
+    largest = ops.reduce_max(ops.abs(value), np.int32([3]), keep_dims=True)
+    # The floor is fp16's least normal number, so that no device divides by zero.
+    scale = ops.maximum(ops.multiply(largest, floats(1 / 127)), floats(2.0**-14))
+    return ops.round(ops.divide(value, scale), "half_to_even"), scale

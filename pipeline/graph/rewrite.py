@@ -1,0 +1,148 @@
+"""Turns an exported model into a body and an output head, with rows and window left to pin."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from pipeline.errors import UnsupportedModel
+from pipeline.graph import integer
+from pipeline.graph.attention import AttentionBuilder, AttentionInputs
+from pipeline.graph.nodes import (
+    consumers,
+    model_of,
+    of_type,
+    parameter,
+    redirect,
+    reshape,
+    result,
+    upstream,
+)
+from pipeline.graph.normalise import EXPORT_AGAIN, Attention, normalise
+from pipeline.graph.rope import follow_length
+from pipeline.graph.spec import (
+    HIDDEN,
+    LENGTH,
+    LOGITS,
+    POSITIONS,
+    TOKENS,
+    CacheType,
+    Geometry,
+    GraphForm,
+)
+from pipeline.graph.weights import Projection, find_projections
+
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_MOST_POSITIONS = 2**18
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    body: ov.Model
+    head: ov.Model
+    geometry: Geometry
+
+
+def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheType) -> Rewritten:
+    """Consumes ``model``. Raises ``UnsupportedModel`` for any part that would come out wrong."""
+    config = config.get("text_config") or config
+    limits = (config[key] for key in _POSITION_KEYS if config.get(key))
+    max_positions = min(next(limits, _MOST_POSITIONS), _MOST_POSITIONS)
+    attentions = normalise(model, max_positions)
+    logits = result(LOGITS, model.get_results()[0].input_value(0))
+    projections = find_projections(model.get_ordered_ops())
+
+    builder = AttentionBuilder(form, kv, _replace_inputs(model))
+    for index, attention in enumerate(attentions):
+        # Fused attention has no soft cap, so the export loses it.
+        soft_cap = config.get("attn_logit_softcapping")
+        inputs = AttentionInputs(*attention.node.input_values()[:3], attention.scale, soft_cap)
+        redirect(attention.output, builder.build(index, attention.layer, inputs))
+
+    hidden, head_projection, hidden_size = _cut_off_head(logits)
+    projections = [p for p in projections if p.node.get_name() != head_projection.node.get_name()]
+    outputs = [hidden, *builder.results]
+    rope_switch = follow_length(outputs, max_positions)
+    _check_nothing_is_left(outputs)
+    geometry = Geometry(
+        layers=tuple(attention.layer for attention in attentions),
+        hidden_size=hidden_size,
+        max_positions=_trusted_positions(config, attentions, rope_switch, max_positions),
+        rope_switch=rope_switch,
+        weight_formats=tuple(sorted({projection.format for projection in projections})),
+        integer_projections=form.integer_projections and all(map(integer.qualifies, projections)),
+        weight_bytes=sum(projection.stored.get_byte_size() for projection in projections),
+    )
+    if form.integer_projections:
+        integer.use_integer_arithmetic([*projections, head_projection])
+
+    body, head = model_of(outputs, "body"), model_of([logits], "head")
+    for part in (body, head):
+        _copy_runtime_options(model, part)
+    return Rewritten(body, head, geometry)
+
+
+def _replace_inputs(model: ov.Model) -> ov.Node:
+    """Lays activations out as ``[1, rows, hidden]``, and returns the positions input."""
+    inputs = {name: parameter(name, [-1], np.int32) for name in (TOKENS, POSITIONS)}
+    for old in model.get_parameters():
+        names = old.output(0).get_names()
+        name = TOKENS if "input_ids" in names else POSITIONS if "position_ids" in names else None
+        if name is not None:
+            for unsqueeze in of_type(consumers(old), "Unsqueeze"):
+                row = ops.convert(reshape(inputs[name], 1, -1), old.get_element_type())
+                redirect(unsqueeze, row)
+    return inputs[POSITIONS]
+
+
+def _cut_off_head(logits: ov.Node) -> tuple[ov.Node, Projection, int]:
+    """Gives the last projection its own input, and returns the output that is to feed it."""
+    last = of_type(upstream([logits], lambda node: node.get_type_name() == "MatMul"), "MatMul")
+    projections = find_projections(last)
+    if len(last) != 1 or not projections:
+        raise UnsupportedModel("The model's logits do not come from one output layer.")
+    matmul = last[0]
+    size = matmul.get_input_shape(1)[1 if matmul.get_transpose_b() else 0]
+    hidden = result(HIDDEN, reshape(matmul.input_value(0), 1, -1, size))
+    matmul.input(0).replace_source_output(parameter(HIDDEN, [1, -1, size], np.float32).output(0))
+    if len(of_type(upstream([logits]), "Parameter")) > 1:
+        raise UnsupportedModel("The model's output layer reads more than the last hidden state.")
+    return hidden, projections[0], size
+
+
+def _check_nothing_is_left(outputs: list[ov.Node]) -> None:
+    for node in upstream(outputs):
+        kind, name = node.get_type_name(), node.get_friendly_name()
+        if kind.startswith("Paged") or kind in ("ReadValue", "Loop", "TensorIterator"):
+            raise UnsupportedModel(f"The model has recurrent state ({kind}).")
+        if kind == "CumSum":
+            raise UnsupportedModel(f"The model counts along the sequence ({name}).")
+        ours = name in (TOKENS, POSITIONS, LENGTH) or name.startswith(("past.", "mask."))
+        if kind == "Parameter" and not ours:
+            raise UnsupportedModel(f"The model reads '{name}' outside its attention.")
+
+
+def _trusted_positions(
+    config: dict[str, Any], attentions: list[Attention], rope_switch: int | None, limit: int
+) -> int:
+    """Some exporters freeze a branch that depends on length. The graph then lacks the feature."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    original = rope.get("original_max_position_embeddings") or config.get(
+        "original_max_position_embeddings", 0
+    )
+    if "long_factor" in rope and original < limit and rope_switch is None:
+        raise UnsupportedModel(f"The IR has lost the model's LongRoPE switch. {EXPORT_AGAIN}")
+    slides = config.get("use_sliding_window", True) and "sliding_attention" in config.get(
+        "layer_types", ["sliding_attention"]
+    )
+    if slides and not any(attention.layer.sliding_window for attention in attentions):
+        limit = min(limit, config.get("sliding_window") or limit)
+    return min(limit, config.get("attention_chunk_size") or limit)
+
+
+def _copy_runtime_options(exported: ov.Model, part: ov.Model) -> None:
+    path = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
+    if exported.has_rt_info(path):
+        part.set_rt_info(exported.get_rt_info(path).astype(str), path)

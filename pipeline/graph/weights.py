@@ -1,0 +1,56 @@
+"""Recognises the weights of a projection, as the export tools compress them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+
+from pipeline.graph.nodes import of_type, source
+
+_WIDTHS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f16": "fp16", "f32": "fp32"}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A MatMul whose weights are ``(stored - zero_point) * scale``, or just ``stored``."""
+
+    node: ov.Node
+    stored: ov.Node
+    scale: ov.Node | None
+    zero_point: ov.Node | None
+
+    @property
+    def format(self) -> str:
+        """For example "int4 symmetric in groups of 128", or "fp16"."""
+        type_name = self.stored.get_element_type().get_type_name()
+        width = _WIDTHS.get(type_name, type_name)
+        if self.scale is None:
+            return width
+        # Older exports store symmetric weights unsigned, with one zero point for them all.
+        symmetric = self.zero_point is None or np.prod(self.zero_point.shape) == 1
+        group = int(np.prod(self.stored.shape) // np.prod(self.scale.shape))
+        grouping = f"in groups of {group}" if len(self.stored.shape) == 3 else "per channel"
+        return f"{width} {'symmetric' if symmetric else 'asymmetric'} {grouping}"
+
+
+def find_projections(nodes: list[ov.Node]) -> list[Projection]:
+    found = (_match(node) for node in of_type(nodes, "MatMul"))
+    return [projection for projection in found if projection]
+
+
+def _match(matmul: ov.Node) -> Projection | None:
+    node = _behind(source(matmul, 1), "Convert", "Reshape")
+    operands: dict[str, ov.Node] = {}
+    for operation in ("Multiply", "Subtract"):
+        if node.get_type_name() == operation:
+            operands[operation] = _behind(source(node, 1), "Convert")
+            node = _behind(source(node), "Convert")
+    if any(part.get_type_name() != "Constant" for part in (node, *operands.values())):
+        return None
+    return Projection(matmul, node, operands.get("Multiply"), operands.get("Subtract"))
+
+
+def _behind(node: ov.Node, *type_names: str) -> ov.Node:
+    while node.get_type_name() in type_names:
+        node = source(node)
+    return node

@@ -1,0 +1,1 @@
+"""Runs the rewritten graphs: devices, compiled models and the KV cache."""

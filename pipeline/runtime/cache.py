@@ -1,0 +1,69 @@
+"""The KV cache: the host's tensors, and the tokens whose rows they hold."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+import kvcopy
+from pipeline.graph.spec import CacheTensor
+
+Allocator = Callable[[tuple[int, ...], str], np.ndarray]
+
+
+@dataclass
+class KVCache:
+    """``tokens`` lists only rows that are complete, so the cache is valid wherever work stops."""
+
+    tensors: Sequence[CacheTensor]
+    arrays: list[np.ndarray]
+    tokens: list[int]
+    long_rope: bool = False  # the keys were rotated for a sequence past the model's RoPE switch
+
+    @classmethod
+    def empty(
+        cls, tensors: Sequence[CacheTensor], window: int, allocate: Allocator = np.zeros
+    ) -> "KVCache":
+        return cls(tensors, [allocate(t.shape(window), t.dtype) for t in tensors], [])
+
+    @property
+    def window(self) -> int:
+        return self.arrays[0].shape[self.tensors[0].token_axis]
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    def plan_from(self, sources: Sequence[np.ndarray]) -> kvcopy.Plan:
+        pairs = zip(sources, self.arrays, strict=True)
+        return kvcopy.Plan(pairs, [tensor.token_axis for tensor in self.tensors])
+
+    def take(self, other: "KVCache", count: int) -> None:
+        """Replaces the content with the first ``count`` tokens of ``other``."""
+        self.tokens = []
+        self.plan_from(other.arrays).run(0, 0, count)
+        self.long_rope = other.long_rope
+        self.tokens = other.tokens[:count]
+
+    def snapshot(self) -> "KVCache":
+        """A copy with no unused slots."""
+        copy = KVCache.empty(self.tensors, len(self.tokens))
+        copy.take(self, len(self.tokens))
+        return copy
+
+    def reusable(self, tokens: list[int], long_rope: bool) -> int:
+        """How many leading ``tokens`` have their rows here."""
+        return shared_length(self.tokens, tokens) if long_rope == self.long_rope else 0
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the common prefix. List comparison runs in C, so halve rather than walk."""
+    low, high = 0, min(len(first), len(second))
+    middle = high
+    while low < high:
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+        middle = (low + high + 1) // 2
+    return low

@@ -1,0 +1,104 @@
+"""Which fixed shapes a pipeline has, and which of them a call should use. Integers only."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from math import ceil
+
+from pipeline.errors import InvalidInput
+from pipeline.graph.static import Graphs
+from pipeline.runtime.memory import Memory
+from pipeline.runtime.profile import Profile
+
+_WINDOW_STEP = 256
+_RUNTIME_BYTES = 500 << 20
+_LOAD_COST = 200  # in rows: what it takes to load a compiled model from disk
+_RUNG_WORTH_LOADING = 1024  # prompt tokens
+
+
+@dataclass(frozen=True)
+class Shapes:
+    decode_rows: tuple[int, ...]  # narrowest first
+    prefill_rows: int
+    windows: tuple[int, ...]
+    max_context: int
+    max_loaded: int  # stages in memory at once
+    overhead: float
+
+    @property
+    def rows(self) -> list[int]:
+        return sorted({*self.decode_rows, self.prefill_rows})
+
+    def cost(self, rows: int) -> float:
+        return self.overhead + rows
+
+    def window_for(self, slots: int) -> int:
+        return next(window for window in self.windows if window >= slots)
+
+    def prefill_window(self, start: int, end: int) -> int:
+        """A long prompt climbs the ladder; a short one goes straight to the window it ends in."""
+        return self.window_for(min(end, start + _RUNG_WORTH_LOADING))
+
+    def prefill_call(self, tokens: int, loaded: Collection[int]) -> int:
+        """The rows of the first of the cheapest calls that take ``tokens`` through the model."""
+
+        def total(rows: int) -> float:
+            whole, rest = divmod(tokens, rows)
+            finishers = {rows, *loaded} if whole else {rows}
+            tail = min(ceil(rest / other) * self.cost(other) for other in finishers)
+            return whole * self.cost(rows) + tail + (0 if rows in loaded else _LOAD_COST)
+
+        return min(self.rows, key=total)
+
+
+def choose_shapes(
+    graphs: Graphs,
+    profile: Profile,
+    memory: Memory,
+    *,
+    max_context: int | None,
+    prefill_rows: int | None,
+    decode_rows: int | None,
+    speculate: bool,
+) -> Shapes:
+    geometry, defaults = graphs.geometry, profile.rows(graphs.geometry)
+    prefill_rows = prefill_rows or defaults.prefill
+    decoders = [decode_rows or (defaults.decode if speculate else defaults.plain)]
+    # A third copy of the weights is a luxury: all three may take a third of the memory.
+    roomy = profile.shares_weights or 3 * geometry.weight_bytes < memory.total / 3
+    if defaults.draft and decode_rows is None and roomy:
+        decoders.append(defaults.draft)
+    stages = len(decoders) + 1
+
+    copies = 1 if profile.shares_weights else stages + 1  # loading one takes two for a moment
+    spare = memory.available - copies * geometry.weight_bytes - _RUNTIME_BYTES
+    limit = _context_limit(graphs, profile, max_context, prefill_rows, spare, memory.total)
+    top = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
+    windows = (*(window for window in profile.windows if window < top), top)
+    if profile.shares_weights:
+        max_loaded = stages * len(windows)
+    else:  # small models are cheap enough to keep for several windows
+        max_loaded = max(stages, min(_RUNTIME_BYTES // geometry.weight_bytes, 4 * stages))
+    return Shapes(tuple(decoders), prefill_rows, windows, limit, max_loaded, defaults.overhead)
+
+
+def _context_limit(
+    graphs: Graphs, profile: Profile, wanted: int | None, rows: int, spare: int, total: int
+) -> int:
+    geometry = graphs.geometry
+    cache_bytes = sum(tensor.bytes_per_token for tensor in graphs.cache_tensors)
+    if wanted is None:
+        # Moving up holds two caches; each stage has one layer's scores, keys and values in f32.
+        layer = geometry.layers[0]
+        scratch = 3 * 4 * (layer.heads * rows + 2 * layer.kv_heads * layer.key_size)
+        fitting = [w for w in profile.windows if w * (1.5 * cache_bytes + scratch) <= 0.8 * spare]
+        return min(geometry.max_positions, max(fitting, default=profile.windows[0]))
+    if wanted > geometry.max_positions:
+        raise InvalidInput(
+            f"max_context is {wanted:,}, but this model takes at most {geometry.max_positions:,}."
+        )
+    if wanted * cache_bytes > total:
+        raise InvalidInput(
+            f"max_context={wanted:,} needs {wanted * cache_bytes / 1e9:.1f} GB for the KV cache, "
+            f"and this machine has {total / 1e9:.1f} GB. Lower it, or use kv='int8'."
+        )
+    return wanted

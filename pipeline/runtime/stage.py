@@ -1,0 +1,95 @@
+"""One compiled model with its tensors: the only place that calls a device."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import openvino as ov
+
+import kvcopy
+from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
+from pipeline.graph.static import Graphs, Shape
+from pipeline.runtime.cache import KVCache
+
+
+class Stage:
+    """The model's layers for a fixed number of rows and a fixed window: prefill, or decode."""
+
+    def __init__(self, compiled: ov.CompiledModel, graphs: Graphs, shape: Shape) -> None:
+        self._form = graphs.form
+        self._request = request = compiled.create_infer_request()
+        self._rows = np.arange(shape.rows, dtype=np.int32)
+        self._tokens = request.get_tensor(TOKENS).data
+        self._positions = request.get_tensor(POSITIONS).data
+        self._length = request.get_tensor(LENGTH).data if _has_input(compiled, LENGTH) else None
+        self._masks = {
+            size: request.get_tensor(mask_name(size)).data[0, 0]
+            for size in graphs.geometry.sliding_windows
+        }
+        self._hidden = request.get_tensor(HIDDEN).data[0]
+        self._new_rows = [request.get_tensor(t.output_name).data for t in graphs.cache_tensors]
+        self._bound: tuple[KVCache, kvcopy.Plan] | None = None
+
+    def run(self, cache: KVCache, tokens: Sequence[int], length: int) -> np.ndarray:
+        """Returns the hidden states of ``tokens``, which follow the cached ones. Commits nothing.
+
+        ``length`` is that of the whole sequence, for RoPE factors that depend on it.
+        """
+        if self._bound is None or self._bound[0] is not cache:
+            self._bind(cache)
+        start, count = len(cache.tokens), len(tokens)
+        # Spare rows repeat the last one, so they have a valid position and slot even at the end.
+        self._tokens[:count] = tokens
+        self._tokens[count:] = tokens[-1]
+        self._positions[:] = start + np.minimum(self._rows, count - 1)
+        if self._length is not None:
+            self._length[0] = length
+        for sliding_window, mask in self._masks.items():
+            self._fill_mask(mask, sliding_window, start, count, cache.window)
+        self._request.infer(share_outputs=True)
+        return self._hidden[:count]
+
+    def commit(self, tokens: Sequence[int], first_row: int = 0) -> None:
+        """Moves rows of the last call into the cache."""
+        assert self._bound is not None
+        cache, plan = self._bound
+        plan.run(first_row, len(cache.tokens), len(tokens))
+        cache.tokens += tokens
+
+    def _bind(self, cache: KVCache) -> None:
+        self._bound = None
+        for tensor, array in zip(cache.tensors, cache.arrays, strict=True):
+            self._request.set_tensor(tensor.name, ov.Tensor(array, shared_memory=True))
+        self._bound = cache, cache.plan_from(self._new_rows)
+
+    def _fill_mask(
+        self, mask: np.ndarray, sliding_window: int, start: int, count: int, window: int
+    ) -> None:
+        first_new_slot = start if self._form.scatter else window
+        mask.fill(self._form.masked_score)
+        for row in range(len(mask)):
+            seen = min(row + 1, count)  # of the new rows
+            oldest = max(0, start + seen - sliding_window) if sliding_window else 0
+            mask[row, oldest:start] = 0
+            mask[row, first_new_slot + max(0, oldest - start) : first_new_slot + seen] = 0
+
+
+class Head:
+    """The output layer, which every stage shares."""
+
+    def __init__(self, compiled: ov.CompiledModel) -> None:
+        self._request = compiled.create_infer_request()
+        self._hidden = self._request.get_tensor(HIDDEN).data[0]
+        self._logits = self._request.get_tensor(LOGITS).data[0]
+
+    def logits(self, hidden: np.ndarray) -> Iterator[np.ndarray]:
+        """Computes rows only as they are asked for. Each is valid until the next is."""
+        for start in range(0, len(hidden), len(self._hidden)):
+            rows = hidden[start : start + len(self._hidden)]
+            self._hidden[: len(rows)] = rows
+            self._hidden[len(rows) :] = 0
+            self._request.infer(share_outputs=True)
+            yield from self._logits[: len(rows)]
+
+
+def _has_input(compiled: ov.CompiledModel, name: str) -> bool:
+    return any(name in port.get_names() for port in compiled.inputs)

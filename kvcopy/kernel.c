@@ -132,7 +132,7 @@ void kv_copy(const kv_plan *plan, ptrdiff_t src_start, ptrdiff_t dst_start, ptrd
     ptrdiff_t bytes = plan->token_bytes * count;
     if (!bytes)
         return;
-    ptrdiff_t parts = bytes / plan->bytes_per_thread;
+    ptrdiff_t parts = (bytes + plan->scattered_runs * LINE) / plan->bytes_per_thread;
     if (parts > plan->max_threads)
         parts = plan->max_threads;
     if (parts > THREAD_LIMIT)

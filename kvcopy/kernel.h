@@ -21,6 +21,7 @@ typedef struct {
     const kv_pair *pairs;
     ptrdiff_t pair_count;
     ptrdiff_t token_bytes; /* of one token, over all pairs */
+    ptrdiff_t scattered_runs; /* each costs a cache line, however few tokens it holds */
     ptrdiff_t max_threads;
     ptrdiff_t bytes_per_thread;
     ptrdiff_t stream_bytes;

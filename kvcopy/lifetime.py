@@ -64,7 +64,7 @@ class Lease:
 
     def _hold(self, owner: Any, array: np.ndarray) -> None:
         if isinstance(owner, ov.Tensor):
-            (low, high), (first, last) = byte_bounds(array), byte_bounds(owner.data)
+            (low, high), (first, last) = byte_bounds(array), byte_bounds(_data(owner))
             if not first <= low <= high <= last:
                 raise StalePlan("The array's openvino.Tensor was resized. Take its .data again.")
             self._tensors[id(owner)] = owner
@@ -89,8 +89,15 @@ def _owners(array: np.ndarray) -> Iterator[object]:
 
 
 def _state(tensor: ov.Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    array = tensor.data
+    array = _data(tensor)
     return array.ctypes.data, array.shape, array.strides
+
+
+def _data(tensor: ov.Tensor) -> np.ndarray:
+    try:
+        return tensor.data
+    except RuntimeError as error:  # a region whose parent has changed rank
+        raise _stale() from error
 
 
 @functools.cache
@@ -98,12 +105,14 @@ def _accessors() -> Any:
     """The C++ accessors of ``ov::Tensor``, or None where calling them from C is not tested."""
     if sys.platform != "linux" or not ov.__version__.startswith(_KNOWN_RELEASE):
         return None
-    library = ctypes.CDLL(sys.modules["openvino._pyopenvino"].__file__)
+    # The program's symbols come first, as for the linker: an allocator may replace operator delete.
+    scopes = ctypes.CDLL(None), ctypes.CDLL(sys.modules["openvino._pyopenvino"].__file__)
     accessors = ffi.new("kv_tensor_accessors *")
     for field, symbol in _ACCESSORS.items():
-        if not hasattr(library, symbol):
+        found = [scope[symbol] for scope in scopes if hasattr(scope, symbol)]
+        if not found:
             return None
-        address = ctypes.cast(library[symbol], ctypes.c_void_p).value
+        address = ctypes.cast(found[0], ctypes.c_void_p).value
         setattr(accessors, field, ffi.cast("void *", address))
     return accessors
 

@@ -48,6 +48,7 @@ class Kernel:
                 "pairs": self._pairs,
                 "pair_count": len(pairs),
                 "token_bytes": sum(target.array.nbytes // target.tokens for _, target in pairs),
+                "scattered_runs": sum(map(_scattered_runs, pairs)),
                 "max_threads": min(usable_cores(), MAX_THREADS),
                 "bytes_per_thread": BYTES_PER_THREAD,
                 "stream_bytes": STREAM_BYTES,
@@ -64,6 +65,12 @@ def _axes(pair: Pair) -> list[int]:
     shape, strides = target.array.shape, target.array.strides
     axes = [axis for axis, length in enumerate(shape) if length > 1 or axis == target.axis]
     return sorted(axes, key=lambda axis: -abs(strides[axis]))
+
+
+def _scattered_runs(pair: Pair) -> int:
+    """With the token axis innermost, every element of a token lands in another cache line."""
+    target = pair[1]
+    return target.array.size // target.tokens if _axes(pair)[-1] == target.axis else 0
 
 
 def _describe(pair: Pair) -> dict[str, Any]:

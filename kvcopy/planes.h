@@ -16,23 +16,9 @@
 
 enum {
     LINE = 64,             /* bytes in a cache line */
-    PREFETCH_AHEAD = 16,   /* runs */
     MIN_STREAM_RUN = 512,  /* shorter runs are mostly partial lines, which stream slowly */
     TILE_COLUMNS = 64
 };
-
-/* The address may lie past the tensor, so it is computed as an integer. */
-ALWAYS_INLINE void prefetch(const char *base, ptrdiff_t stride)
-{
-    const char *address = (const char *)((uintptr_t)base + (uintptr_t)stride * PREFETCH_AHEAD);
-#if defined(__GNUC__)
-    __builtin_prefetch(address);
-#elif defined(KV_SSE2)
-    _mm_prefetch(address, _MM_HINT_T0);
-#else
-    (void)address;
-#endif
-}
 
 #ifdef KV_SSE2
 ALWAYS_INLINE __m128i load(const char *src) { return _mm_loadu_si128((const __m128i *)src); }
@@ -104,25 +90,19 @@ static void copy_long_runs(char *dst, const char *src, kv_axis rows, kv_axis col
         }
 }
 
-/* A run of `move` to 2 * `move` bytes is two moves that may overlap. `move` is a constant. */
+/* A run of `move` to 2 * `move` bytes is two moves that may overlap. `move` is a constant.
+   There is no software prefetch: it slowed the scattered writes of a transposed cache. */
 ALWAYS_INLINE void copy_short_runs(char *dst, const char *src, kv_axis rows, kv_axis columns,
                                    ptrdiff_t run, ptrdiff_t move)
 {
-    /* With the token axis last, each run misses the cache, at a stride too wide for the CPU to
-       predict. */
-    int scattered = columns.dst_stride >= LINE || columns.dst_stride <= -LINE;
-    for (ptrdiff_t row = 0; row < rows.length; row++) {
-        prefetch(dst + row * rows.dst_stride, rows.dst_stride);
+    for (ptrdiff_t row = 0; row < rows.length; row++)
         for (ptrdiff_t column = 0; column < columns.length; column++) {
             char *to = dst + row * rows.dst_stride + column * columns.dst_stride;
             const char *from = src + row * rows.src_stride + column * columns.src_stride;
-            if (scattered)
-                prefetch(to, columns.dst_stride);
             memcpy(to, from, (size_t)move);
             if (run > move)
                 memcpy(to + run - move, from + run - move, (size_t)move);
         }
-    }
 }
 
 /* Two-byte elements, where the source is contiguous along rows and the destination along columns.

@@ -1,7 +1,10 @@
 """Run language models as fixed-shape graphs on Intel NPUs and CPUs."""
 
 import kvcopy  # noqa: F401  (first: it imports OpenVINO with usage events off)
+from pipeline.api.contents import through_int8
+from pipeline.api.layout import KVLayout, LayerLayout, TensorLayout
 from pipeline.api.llm import StaticLLMPipeline
+from pipeline.api.saving import Restored
 from pipeline.api.stream import Stream
 from pipeline.errors import (
     Cancelled,
@@ -24,6 +27,8 @@ __all__ = [
     "ContextOverflow",
     "DeviceUnavailable",
     "InvalidInput",
+    "KVLayout",
+    "LayerLayout",
     "MissingExtra",
     "ModelUnavailable",
     "NumericalError",
@@ -31,11 +36,14 @@ __all__ = [
     "PipelineBusy",
     "PipelineError",
     "Reply",
+    "Restored",
     "StaticLLMPipeline",
     "StorageError",
     "Stream",
+    "TensorLayout",
     "TokenLogprobs",
     "ToolCall",
     "ToolCallDelta",
     "UnsupportedModel",
+    "through_int8",
 ]

@@ -9,7 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from pipeline.api import saving
 from pipeline.api.arguments import checked
+from pipeline.api.contents import KeyAndValue, contents_of
+from pipeline.api.layout import KVLayout, layout_of
 from pipeline.api.stream import Stream
 from pipeline.decoding.drafts import Drafter
 from pipeline.decoding.loop import Generation
@@ -17,7 +20,7 @@ from pipeline.decoding.options import Options
 from pipeline.decoding.request import Prompt, Requests
 from pipeline.errors import ContextOverflow, NumericalError, PipelineBusy, PipelineError
 from pipeline.graph.spec import CacheType
-from pipeline.reply import Piece, Reply
+from pipeline.reply import Message, Piece, Reply
 from pipeline.runtime.devices import Setup, open_model
 from pipeline.runtime.profile import Properties
 from pipeline.runtime.runner import Progress, Runner
@@ -136,6 +139,26 @@ class StaticLLMPipeline:
         length = None if prompt is None else len(self.encode(prompt))
         with self._model() as runner:
             runner.prepare(length or len(runner.cache.tokens), lambda: not self._waiting)
+
+    def kv_cache(self) -> list[KeyAndValue]:
+        """Read-only copies of each layer's keys and values, as ``[1, heads, tokens, size]``."""
+        with self._model() as runner:
+            return contents_of(runner.cache)
+
+    def kv_layout(self) -> KVLayout:
+        """How the cache lies in memory now, and what it costs."""
+        with self._model() as runner:
+            return layout_of(runner)
+
+    def save(self, path: str | Path, messages: Sequence[Message] | None = None) -> None:
+        """Writes the cached tokens and their rows to one file, with ``messages`` if given."""
+        with self._model() as runner:
+            saving.save(path, messages, self._files, runner)
+
+    def restore(self, path: str | Path) -> saving.Restored:
+        """Continues from a saved cache, if it fits this pipeline. A bad file changes nothing."""
+        with self._model() as runner:
+            return saving.restore(path, self._files, runner)
 
     def reset(self) -> None:
         """Forgets the cached tokens, and all else that was learned from them."""

@@ -1,0 +1,39 @@
+"""The KV cache's values, in the form that transformers uses whatever the device or cache type."""
+
+from itertools import groupby
+
+import numpy as np
+
+from pipeline.graph.spec import key_rotation
+from pipeline.runtime.cache import KVCache
+
+KeyAndValue = tuple[np.ndarray, np.ndarray]
+
+
+def contents_of(cache: KVCache) -> list[KeyAndValue]:
+    count, layers = len(cache.tokens), []
+    pairs = zip(cache.tensors, cache.arrays, strict=True)
+    for _, layer in groupby(pairs, key=lambda pair: pair[0].layer):
+        rows = {t.role: array.swapaxes(t.token_axis, 2)[:, :, :count] for t, array in layer}
+        key, value = rows["key"], rows["value"]
+        if "key_scale" in rows:
+            key = (key * rows["key_scale"]) @ key_rotation(key.shape[-1]).T
+            value = value * rows["value_scale"]
+        layers.append((_frozen_copy(key), _frozen_copy(value)))
+    return layers
+
+
+def through_int8(rows: np.ndarray, *, rotate: bool) -> np.ndarray:
+    """float32 ``rows`` as an int8 cache would give them back. It rotates keys, and not values."""
+    rows = rows.astype(np.float32)
+    if rotate:
+        rotation = key_rotation(rows.shape[-1])
+        return through_int8(rows @ rotation, rotate=False) @ rotation.T
+    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / 127, 2.0**-14)
+    return np.round(rows / scale) * scale
+
+
+def _frozen_copy(rows: np.ndarray) -> np.ndarray:
+    copy = rows.copy(order="C")
+    copy.flags.writeable = False
+    return copy

@@ -1,0 +1,68 @@
+"""Everything but the tokens that decides what a cache's rows hold. Rows and windows do not."""
+
+from dataclasses import asdict
+
+from pipeline.runtime.profile import Role
+from pipeline.runtime.runner import Runner
+from pipeline.sources import ModelFiles
+from pipeline.store import digest
+
+Identity = dict[str, str]
+
+# Each part, and what to say if it differs.
+_DIFFERENCES = {
+    "model": "it was computed by another model, or with other weights",
+    "config": "it was computed with another config.json",
+    "kv": "its type is {saved}, and this pipeline's is {own}",
+    "device": "it was computed on the {saved}, and this pipeline runs on the {own}",
+    "properties": "it was computed with other compile properties",
+    "form": "it was computed by another form of the graph",
+}
+_CONFIG_NOTES = {"_name_or_path", "transformers_version"}
+# These say where and how fast a model runs. Any other property is assumed to change its results.
+_NEUTRAL_PROPERTIES = {
+    "CACHE_DIR",
+    "CACHE_MODE",
+    "COMPILATION_NUM_THREADS",
+    "ENABLE_CPU_PINNING",
+    "ENABLE_HYPER_THREADING",
+    "INFERENCE_NUM_THREADS",
+    "LOG_LEVEL",
+    "NPU_TURBO",
+    "NPUW_WEIGHTS_BANK",
+    "NUM_STREAMS",
+    "PERF_COUNT",
+    "SCHEDULING_CORE_TYPE",
+}
+_LAYER_ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+
+def identity_of(files: ModelFiles, runner: Runner) -> Identity:
+    graphs, profile = runner.graphs, runner.profile
+    config = {key: value for key, value in files.config.items() if key not in _CONFIG_NOTES}
+    properties = {
+        f"{role}.{name}": str(value)
+        for role in _LAYER_ROLES
+        for name, value in profile.properties(role, graphs.geometry).items()
+        if name not in _NEUTRAL_PROPERTIES
+    }
+    form = asdict(graphs.form)
+    if not any(name.startswith("int") for name in graphs.geometry.weight_formats):
+        form["integer_projections"] = False  # there is nothing that it applies to
+    return {
+        "model": files.fingerprint,
+        "config": digest(config),
+        "kv": graphs.kv,
+        "device": profile.device,
+        "properties": digest(properties),
+        # Only what is switched on, so that a new choice leaves saved caches valid where it is off.
+        "form": digest({name: value for name, value in form.items() if value}),
+    }
+
+
+def difference(saved: Identity, own: Identity) -> str | None:
+    """Why rows with the identity ``saved`` cannot be used, if they cannot."""
+    for part, reason in _DIFFERENCES.items():
+        if saved[part] != own[part]:
+            return reason.format(saved=saved[part], own=own[part])
+    return None

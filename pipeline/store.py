@@ -200,8 +200,10 @@ def digest(key: object) -> str:
 
 
 def is_disk_full(error: BaseException, folder: Path) -> bool:
-    """Native libraries report a failed write without its errno, so look at the disk too."""
+    """Native libraries report a failed write without its errno, so look for other signs too."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    if "iostream" in str(error):  # from OpenVINO, which has by then deleted what it wrote
         return True
     return folder.is_dir() and shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
 

@@ -1,6 +1,8 @@
-"""The files of a model that is ready to run."""
+"""The files that make up a model, as a checkpoint or as an IR."""
 
 import json
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,28 @@ GRAPH = "openvino_model.xml"
 WEIGHTS = "openvino_model.bin"
 TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_SOURCES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+# In order of preference. transformers reads the last two with torch's tensors-only loader.
+_CHECKPOINT_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SHARD = re.compile(r"[\w.-]+\.(safetensors|bin)")
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 
 
 @dataclass(frozen=True)
@@ -37,3 +61,38 @@ def read_settings(file: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ModelUnavailable(f"{file} does not hold a JSON object. Get the model again.")
     return settings
+
+
+def names_in(folder: Path) -> set[str]:
+    """The files of a model's folder, named as the Hub lists them."""
+    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    return {file.relative_to(folder).as_posix() for file in files if file.is_file()}
+
+
+def description_files(names: Collection[str]) -> list[str]:
+    """Those of ``names`` that are needed, other than the weights."""
+    wanted = [CONFIG, GENERATION_CONFIG, *TOKENIZER_SOURCES]
+    if GRAPH in names:
+        graphs = (TOKENIZER, DETOKENIZER)
+        wanted += [GRAPH, *graphs, *(graph.replace(".xml", ".bin") for graph in graphs)]
+    elif (first := _preferred_weights(names)) and first.endswith(".json"):
+        wanted.append(first)
+    wanted += sorted(name for name in names if _NAMED_TEMPLATE.fullmatch(name))
+    return [name for name in wanted if name in names]
+
+
+def weight_files(folder: Path, names: Collection[str]) -> list[str]:
+    """One copy of the weights, whichever formats ``names`` has. ``folder`` holds any index."""
+    first = _preferred_weights(names)
+    if first is None or not first.endswith(".json"):
+        return [first] if first else []
+    shards = read_settings(folder / first).get("weight_map")
+    if not isinstance(shards, dict) or not all(_SHARD.fullmatch(str(s)) for s in shards.values()):
+        raise ModelUnavailable(f"{folder / first} does not list weight files. Get the model again.")
+    return sorted(set(shards.values()))
+
+
+def _preferred_weights(names: Collection[str]) -> str | None:
+    if GRAPH in names:
+        return WEIGHTS
+    return next((name for name in _CHECKPOINT_WEIGHTS if name in names), None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from pipeline.sources import conversion
+from pipeline.sources import conversion, hub
 from pipeline.store import Store
 from tests.support import checkpoints
 from tests.support.recipes import RECIPES
@@ -46,11 +46,7 @@ def tiny_model(family, weights=None, *, int4_group=None, **config_overrides):
 
 
 def real_model(hub_id, weights):
-    from huggingface_hub import snapshot_download
-
-    checkpoint = Path(
-        snapshot_download(hub_id, local_files_only=True, allow_patterns=["*.safetensors"])
-    )
+    checkpoint = hub.find_on_disk(hub_id) or hub.download(hub_id)
     name = hub_id.partition("/")[2]
     folder = STORE.fetch(
         "real",

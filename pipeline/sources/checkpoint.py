@@ -1,0 +1,70 @@
+"""What a transformers checkpoint is, and the format in which to export it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.sources import files
+from pipeline.store import Store, digest
+
+log = logging.getLogger(__name__)
+
+INT4_FROM_PARAMETERS = 3_000_000_000  # smaller models default to int8
+
+# The lengths of the rows that projections read, under the names that families give them.
+_WIDTH_KEYS = (
+    "hidden_size",
+    "n_embd",
+    "d_model",
+    "word_embed_proj_dim",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "n_inner",
+    "ffn_dim",
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    origin: str  # a Hub id or a folder
+    content_hash: str
+    parameters: int  # estimated from the size of the files
+    widths: list[int]
+
+    @classmethod
+    def read(cls, origin: str, folder: Path, store: Store) -> "Checkpoint":
+        names = files.names_in(folder)
+        weights = files.weight_files(folder, names)
+        hashes = {
+            n: store.content_hash(folder / n) for n in files.description_files(names) + weights
+        }
+        config = files.read_settings(folder / files.CONFIG)
+        is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+        size = sum((folder / name).stat().st_size for name in weights)
+        return cls(origin, digest(hashes), size // (2 if is_half else 4), _widths(config))
+
+    def choose_format(
+        self, weights: str | None, int4_groups: tuple[int, ...]
+    ) -> tuple[str, int | None]:
+        """The weights' type and, for int4, the size of a group."""
+        weights = weights or ("int4" if self.parameters >= INT4_FROM_PARAMETERS else "int8")
+        if weights != "int4":
+            return weights, None
+        for group in int4_groups:
+            if all(width % group == 0 for width in self.widths):
+                return "int4", group
+        log.info(
+            "Using int8 weights: int4 needs groups of %s, and the model's widths are %s.",
+            " or ".join(map(str, int4_groups)),
+            ", ".join(map(str, self.widths)),
+        )
+        return "int8", None
+
+
+def _widths(config: dict[str, Any]) -> list[int]:
+    widths = [config.get(key) for key in _WIDTH_KEYS]
+    heads, head_size = config.get("num_attention_heads"), config.get("head_dim")
+    if isinstance(heads, int) and isinstance(head_size, int):
+        widths.append(heads * head_size)
+    return sorted({width for width in widths if isinstance(width, int)})

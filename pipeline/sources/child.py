@@ -1,0 +1,112 @@
+"""Runs a conversion in a child process, which gives torch's gigabytes back when it ends."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from pipeline.errors import ModelUnavailable
+from pipeline.sources import conversion
+
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONWARNINGS": "ignore",
+    "TRANSFORMERS_VERBOSITY": "warning",  # _LoadWatcher reads its warnings
+}
+
+
+def can_run() -> bool:
+    return all(find_spec(package) for package in ("optimum", "nncf", "torch", "transformers"))
+
+
+def run(
+    name: str, job: Callable[..., None], source: Path, output: Path, *settings: str | int | None
+) -> None:
+    """The child shows its progress on standard error, and reports a failure on standard output."""
+    # -P and this path: the child imports this very package, and nothing from the current folder.
+    search_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    request = json.dumps([os.getpid(), job.__name__, str(source), str(output), *settings])
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import main; main()", request],
+        env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            report, _ = process.communicate()
+        finally:  # after Ctrl-C, it must be gone before its folder is deleted
+            process.kill()
+            process.wait()
+    if process.returncode == 0:
+        return
+    if not report:
+        raise ModelUnavailable(
+            f"The export of {name} ended abruptly (status {process.returncode}), most likely for "
+            "lack of memory. Close other programs, or choose a ready-made OpenVINO IR."
+        )
+    error_number, reason = json.loads(report)
+    if error_number:
+        raise OSError(error_number, reason)  # the store explains these
+    raise ModelUnavailable(
+        f"Cannot export {name}: {reason}\n"
+        "Check that its files are whole, or choose a ready-made OpenVINO IR."
+    )
+
+
+def main() -> None:
+    parent, job, source, output, *settings = json.loads(sys.argv[1])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
+    report = os.dup(1)
+    os.dup2(2, 1)
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        _quieten_tools()
+        getattr(conversion, job)(Path(source), Path(output), *settings)
+    except Exception as error:
+        while isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        reason = textwrap.shorten(str(error) or type(error).__name__, 400)
+        os.write(report, json.dumps([getattr(error, "errno", None), reason]).encode())
+        sys.exit(1)
+
+
+def _exit_with(parent: int) -> None:
+    """A parent that is killed cannot stop us, and nobody would use the result."""
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)
+
+
+class _LoadWatcher(logging.Handler):
+    """transformers fills in absent weights at random, and only warns."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if "LOAD REPORT" in message and "MISSING" in message:
+            raise ValueError("its files lack some of the weights that config.json calls for.")
+
+
+def _quieten_tools() -> None:
+    """Leave the progress bars, and none of the advice that is meant for the tools' developers."""
+    import transformers
+
+    transformers.logging.disable_default_handler()
+    transformers.logging.disable_propagation()
+    transformers.logging.add_handler(_LoadWatcher())
+    for tool in ("nncf", "optimum", "torch.utils.cpp_extension"):
+        logging.getLogger(tool).addFilter(lambda record: record.levelno >= logging.ERROR)

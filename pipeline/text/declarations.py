@@ -62,6 +62,13 @@ def added_tokens(folder: Path, spellings: list[bytes]) -> list[AddedToken]:
     ]
 
 
+def spaces_first_text_only(folder: Path) -> bool:
+    """Whether the dummy space goes before the first text alone, and not after control tokens."""
+    first = read_settings(folder / "tokenizer.json").get("pre_tokenizer") or {}
+    steps = first.get("pretokenizers", [first])
+    return any(step.get("prepend_scheme") == "first" for step in steps)
+
+
 def end_ids(files: ModelFiles, ids_by_text: dict[str, int]) -> frozenset[int]:
     """Files often disagree, and a model that was tuned for chat may use any of their answers."""
     declared: list[object] = []

@@ -3,6 +3,7 @@
 That package imports its converters, and makes every later ``Core`` load the library too.
 """
 
+import ctypes
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def tokenizer_core() -> ov.Core:
         raise PipelineError(
             f"openvino-tokenizers does not load into OpenVINO {ov.__version__}. {_ADVICE}"
         ) from error
+    # A Core unloads the library as it goes, even from under a model that still needs it.
+    ctypes.CDLL(library_path())
     return core
 
 

@@ -17,10 +17,10 @@ from openvino.utils.node_factory import NodeFactory
 
 from pipeline.errors import ModelUnavailable, UnsupportedModel
 from pipeline.sources import ModelFiles
-from pipeline.text.declarations import added_tokens
+from pipeline.text.declarations import added_tokens, spaces_first_text_only
 from pipeline.text.extension import compile_tokenizer, library_path
 
-FORMAT = 1  # raise it when what is derived changes
+FORMAT = 3  # raise it when what is derived changes
 GRAPH, SPELLINGS, OFFSETS, FACTS = "plain.xml", "spellings.bin", "offsets.npy", "facts.json"
 
 _VOCABULARY_OPERATIONS = ("BPETokenizer", "UnigramTokenizer")
@@ -39,7 +39,8 @@ def derive(files: ModelFiles, core: ov.Core, folder: Path) -> None:
         spellings[token.id] = token.text.replace(_SPACE, " ").encode()
 
     before, after = _surrounding_ids(core, encoder.clone())
-    adds_first_space = _remove_splitting(encoder)
+    _remove_splitting(encoder)
+    adds_first_space = _remove_first_space(encoder, spaces_first_text_only(files.folder))
     _correct_white_space(encoder)
     vocabulary = _only(encoder, *_VOCABULARY_OPERATIONS)
     if vocabulary.get_type_name() == "BPETokenizer":
@@ -72,9 +73,23 @@ def _offsets(strings: list[bytes]) -> np.ndarray:
 
 def _read(core: ov.Core, file: Path) -> ov.Model:
     try:
-        return core.read_model(file)
+        model = core.read_model(file)
     except RuntimeError as error:
         raise ModelUnavailable(f"OpenVINO cannot read {file}. {_CONVERT_AGAIN}") from error
+    for unpack in _find(model, "StringTensorUnpack"):
+        if unpack.input_value(0).get_node().get_type_name() == "Constant":
+            for output, array in zip(
+                unpack.outputs(), _unpacked(_constant(unpack, 0)), strict=True
+            ):
+                output.replace(ops.constant(array.copy()).output(0))
+    return model
+
+
+def _unpacked(packed: np.ndarray) -> list[np.ndarray]:
+    """IRs from 2024 keep a list of strings in one array: their number, offsets, then bytes."""
+    start = 4 * (int(packed[:4].view(np.int32)[0]) + 2)
+    offsets = packed[4:start].view(np.int32)
+    return [offsets[:-1], offsets[1:], packed[start:]]
 
 
 def _find(model: ov.Model, *types: str) -> list[ov.Node]:
@@ -93,6 +108,10 @@ def _only(model: ov.Model, *types: str) -> ov.Node:
 
 def _constant(node: ov.Node, index: int) -> np.ndarray:
     return node.input_value(index).get_node().get_data()
+
+
+def _search(normalisation: ov.Node) -> bytes:
+    return _constant(normalisation, len(normalisation.inputs()) - 2).tobytes()
 
 
 def _strings(node: ov.Node, first: int) -> list[bytes]:
@@ -122,7 +141,7 @@ def _spellings(decoder: ov.Model) -> tuple[list[bytes], bool]:
                 byte_tokens = {b"<0x%02X>" % byte: bytes([byte]) for byte in range(256)}
                 spellings = [byte_tokens.get(spelling, spelling) for spelling in spellings]
             case "RegexNormalization":
-                search = _constant(node, len(node.inputs()) - 2).tobytes()
+                search = _search(node)
                 drops_first_space |= search.startswith((b"^ ", b"(^ )"))
                 if search == _SPACE.encode():
                     spellings = [spelling.replace(search, b" ") for spelling in spellings]
@@ -150,25 +169,37 @@ def _surrounding_ids(core: ov.Core, encoder: ov.Model) -> tuple[list[int], list[
     return whole[:start], whole[start + len(inner) :]
 
 
-def _remove_splitting(encoder: ov.Model) -> bool:
-    """Stop the split on added tokens. Returns whether a dummy space was added before it."""
-    adds_first_space = False
-    for split in _find(encoder, "SpecialTokensSplit"):
-        split.input(len(split.inputs()) - 1).replace_source_output(_pattern(r"\A(\z)."))
-        earlier = split.input_value(4).get_node()
-        if earlier.get_type_name() == "RegexNormalization":
-            adds_first_space = True
+def _remove_splitting(encoder: ov.Model) -> None:
+    split = _only(encoder, "SpecialTokensSplit")
+    split.input(len(split.inputs()) - 1).replace_source_output(_pattern(r"\A(\z)."))
+
+
+def _remove_first_space(encoder: ov.Model, declared: bool) -> bool:
+    """Remove a dummy space that is meant for the start of the whole text only, if there is one.
+
+    New IRs add it before the split. Older ones wrongly add it after every control token too.
+    """
+    before_split = _only(encoder, "SpecialTokensSplit").input_value(4).get_node().get_name()
+    for node in _find(encoder, "RegexNormalization"):
+        if (declared or node.get_name() == before_split) and _search(node).startswith(b"(^)"):
             for index in range(3):
-                earlier.output(index).replace(earlier.input_value(index))
-    return adds_first_space
+                node.output(index).replace(node.input_value(index))
+            return True
+    return False
 
 
 def _correct_white_space(encoder: ov.Model) -> None:
-    """PCRE2 counts the Mongolian vowel separator as white space. The original tokenizers do not."""
+    """Make the patterns that cut words treat white space as the original tokenizers do.
+
+    PCRE2 counts the Mongolian vowel separator as white space, and IRs from 2024 do not leave the
+    last of several spaces to the next word.
+    """
     classes = {r"\s": r"\p{White_Space}", r"\S": r"\P{White_Space}"}
     for split in _find(encoder, "RegexSplit"):
         index = 6 if len(split.inputs()) == 7 else 5
         pattern = _constant(split, index).tobytes().decode()
+        if pattern.endswith(r"[^\s\p{L}\p{N}]+|\s+"):
+            pattern += r"(?!\S)|\s+"
         corrected = re.sub(r"\\.", lambda escape: classes.get(escape[0], escape[0]), pattern)
         split.input(index).replace_source_output(_pattern(corrected))
 

@@ -3,10 +3,12 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from pipeline.errors import InvalidInput, ModelUnavailable
 from pipeline.store import Store
@@ -101,6 +103,17 @@ def test_a_new_tokenizer_at_the_same_path_is_not_mistaken_for_the_old(tmp_path):
         shutil.copytree(pair(kind).folder, tmp_path, dirs_exist_ok=True)
         tokenizer = Tokenizer(model_files(tmp_path), Store())
         assert tokenizer.encode("The fox") == pair(kind).reference.encode("The fox")
+
+
+@pytest.mark.parametrize("year", [2024, 2025])
+def test_an_ir_from_older_tools_gives_the_same_ids(year):
+    folder = Path(__file__).parents[1] / "fixtures" / f"exported-{year}"
+    text = "".join(FRAGMENTS) * 5
+    tokenizer = Tokenizer(model_files(folder), Store())
+    reference = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(text)
+    assert ids == reference.encode(text)
+    assert tokenizer.decode(ids) == reference.decode(ids, skip_special_tokens=True)
 
 
 def test_a_damaged_ir_is_named(tmp_path):

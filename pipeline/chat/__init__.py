@@ -1,0 +1,1 @@
+"""The chat command: ``python -m pipeline.chat``."""

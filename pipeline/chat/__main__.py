@@ -1,0 +1,49 @@
+"""Chat in the terminal, or give one reply to a prompt."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import kvcopy
+from pipeline.chat.arguments import generation_options, parse_arguments
+from pipeline.chat.display import Display
+from pipeline.chat.session import Session
+from pipeline.cli import open_pipeline, run_command
+from pipeline.documents import STANDARD_INPUT, as_message, read_text
+
+
+def main() -> None:
+    args = parse_arguments()
+    options = generation_options(args)
+    documents = [as_message(path) for path in args.file]
+    question = args.prompt
+    if question is None and STANDARD_INPUT in args.file:
+        question = ""
+    elif question is None and not sys.stdin.isatty():
+        question = read_text(STANDARD_INPUT).removesuffix("\n")
+
+    display = Display()
+    with closing(open_pipeline(args)) as llm:
+        display.note(f"{llm.name} on {llm.device}, with a context of {llm.max_context:,} tokens.")
+        if kvcopy.backend() != "native":
+            display.note(
+                "The KV cache is copied by the slower copy_to fallback. For the C path, install "
+                "again with a C compiler, and leave KVCOPY_BACKEND unset."
+            )
+        session = Session(llm, display, options, args.system)
+        if args.load:
+            session.load(Path(args.load))
+        if question is None:
+            from pipeline.chat.terminal import Terminal  # its line editor is slow to import
+
+            Terminal(session, display).run(documents)
+        elif question.strip():
+            session.ask(*documents, question)
+        elif documents:
+            session.ask(*documents)
+        else:
+            display.note("The input is empty, so there is nothing to answer.")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,97 @@
+"""The chat's command line."""
+
+import argparse
+import json
+from typing import Any
+
+from pipeline.cli import add_model_arguments
+from pipeline.decoding.options import Options
+from pipeline.documents import read_text
+from pipeline.errors import InvalidInput
+
+_NUMBERS = {
+    "max_new_tokens": (int, "longest reply (default: until it ends or the context is full)"),
+    "temperature": (float, "0 always takes the likeliest token"),
+    "top_k": (int, "sample from this many of the likeliest tokens"),
+    "top_p": (float, "sample from the likeliest tokens that add up to this probability"),
+    "min_p": (float, "leave out tokens below this share of the top probability"),
+    "repetition_penalty": (float, "above 1, discourages tokens that the chat already has"),
+    "presence_penalty": (float, "taken from the score of each token that the reply already has"),
+    "frequency_penalty": (float, "the same, for each time that the reply has it"),
+    "seed": (int, "makes sampled replies repeatable"),
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m pipeline.chat",
+        description="Chat with a language model. With --prompt or piped input, write one reply "
+        "to standard output and exit.",
+    )
+    add = parser.add_argument_group("chat").add_argument
+    add("--prompt", metavar="TEXT", help="answer this and exit")
+    add("--system", metavar="TEXT", help="the system prompt")
+    add(
+        "--file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="put a UTF-8 text file into the chat; may be repeated; - is standard input",
+    )
+    add("--load", metavar="PATH", help="continue a chat that /save wrote")
+    add("--json-schema", metavar="FILE", help="make every reply JSON that fits this schema")
+    add(
+        "--think",
+        action=argparse.BooleanOptionalAction,
+        help="turn thinking on or off, in a model that has the switch",
+    )
+
+    add = parser.add_argument_group(
+        "sampling", "Unset options come from the model's generation_config.json."
+    ).add_argument
+    for name, (kind, explanation) in _NUMBERS.items():
+        metavar = "N" if kind is int else "X"
+        add("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=explanation)
+    add("--stop", action="append", metavar="TEXT", help="end a reply here; may be repeated")
+    add(
+        "--logit-bias",
+        action="append",
+        type=_id_and_bias,
+        metavar="ID=X",
+        help="add X to a token's score; may be repeated",
+    )
+    add("--ignore-eos", action="store_true", help="go on past the model's end tokens")
+    add_model_arguments(parser)
+    return parser.parse_args()
+
+
+def generation_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for each reply."""
+    options = {name: getattr(args, name) for name in (*_NUMBERS, "stop", "ignore_eos")}
+    if args.logit_bias:
+        options["logit_bias"] = dict(args.logit_bias)
+    if args.think is not None:
+        options["template_args"] = {"enable_thinking": args.think}
+    if args.json_schema is not None:
+        options["json_schema"] = _read_schema(args.json_schema)
+    Options(**options)  # a mistake is reported now, not after the model has loaded
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _id_and_bias(text: str) -> tuple[int, float]:
+    token_id, _, bias = text.partition("=")
+    try:
+        return int(token_id), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected ID=X, such as 42=-5, not {text!r}") from None
+
+
+def _read_schema(path: str) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(schema, dict):
+        raise InvalidInput(f'{path} must hold a JSON Schema, such as {{"type": "object"}}.')
+    return schema

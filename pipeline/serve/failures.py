@@ -1,0 +1,107 @@
+"""Every way that a request can fail, as an error in OpenAI's shape."""
+
+import json
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from pipeline import ContextOverflow, InvalidInput, PipelineError
+
+MAX_BODY_BYTES = 8 << 20
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_LONGEST_PARAM = 200
+
+logger = logging.getLogger(__name__)
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+class Failure(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, headers)
+        self.code = code
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status_code, usual)
+        detail = ErrorDetail(message=self.detail, type=kind, param=self.param, code=self.code)
+        return {"error": dict(detail)}
+
+    def response(self) -> Response:
+        # JSONResponse cannot write a lone surrogate, and a message may quote one.
+        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+
+
+def as_failure(error: Exception) -> Failure:
+    match error:
+        case Failure():
+            return error
+        case HTTPException(status_code=404):
+            return Failure(
+                404,
+                "There is no such path. This server has /v1/chat/completions, /v1/completions, "
+                "/v1/models and /health.",
+                "unknown_url",
+            )
+        case HTTPException(status_code=413):
+            message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less."
+            return Failure(413, message, "request_too_large")
+        case HTTPException():
+            return Failure(error.status_code, f"{error.detail}.", headers=error.headers)
+        case RequestValidationError():
+            return _invalid_body(error)
+        case ContextOverflow():
+            # Agents look for OpenAI's opening words to know that they should shorten the chat.
+            opening = f"This model's maximum context length is {error.max_context} tokens."
+            return Failure(400, f"{opening} {error}", "context_length_exceeded")
+        case InvalidInput():
+            return Failure(400, str(error), "invalid_value")
+    # An error's message may quote the prompt, so the log gets only its kind and place.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s:\n%s", type(error).__name__, frames.rstrip())
+    if isinstance(error, PipelineError):
+        return Failure(500, str(error))
+    return Failure(500, f"The server failed with {type(error).__name__}. Its log says where.")
+
+
+def _invalid_body(error: RequestValidationError) -> Failure:
+    first = error.errors()[0]
+    path = first["loc"][1:]
+    if first["type"] == "json_invalid":
+        return Failure(400, f"The body is not JSON: {first['ctx']['error']}.", "invalid_json")
+    if not path:
+        message = "The body must be a JSON object, sent with Content-Type: application/json."
+        return Failure(400, message, "invalid_json")
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    param = "".join(steps)[1:_LONGEST_PARAM]
+    match first["type"]:
+        case "missing":
+            return Failure(400, f"{param} is required.", "missing_required_parameter", param)
+        case "extra_forbidden":
+            message = f"{param} is not supported, and could change the answer. Leave it out."
+            return Failure(400, message, "unsupported_parameter", param)
+    return Failure(400, f"{param}: {first['msg']}.", "invalid_value", param)

@@ -1,0 +1,73 @@
+"""Turns a request away for where it comes from, or for its key."""
+
+import hmac
+import re
+from collections.abc import Callable
+from hashlib import sha256
+
+from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pipeline.serve.failures import Failure
+from pipeline.serve.settings import Settings, is_loopback
+
+_HOST_AND_PORT = re.compile(r"(?:\[([\da-f:.]+)]|([\w.-]+))(?::\d+)?")
+
+Check = Callable[[Settings, Scope, Headers], Failure | None]
+
+
+def guards(settings: Settings) -> list[Middleware]:
+    """Outermost first. A browser's preflight has no key, so CORS comes before the key."""
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=sorted(settings.allowed_origins),
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+    )
+    return [
+        Middleware(_Guard, _check_site, settings),
+        *([cors] if settings.allowed_origins else []),
+        Middleware(_Guard, _check_key, settings),
+    ]
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, check: Check, settings: Settings) -> None:
+        self._app = app
+        self._check = check
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = self._check(self._settings, scope, Headers(scope=scope))
+        await (failure.response() if failure else self._app)(scope, receive, send)
+
+
+def _check_site(settings: Settings, scope: Scope, headers: Headers) -> Failure | None:
+    """Any web page can send requests to loopback, under its own name too (DNS rebinding)."""
+    host = headers.get("host", "").lower()
+    parts = _HOST_AND_PORT.fullmatch(host)
+    name = (parts[1] or parts[2]) if parts else ""
+    ours = {settings.host, scope["server"][0], *settings.allowed_hosts}
+    if not is_loopback(name) and ours.isdisjoint({name, "*"}):
+        message = f"The host {host!r:.100} is not this server's. Allow it with --allow-host."
+        return Failure(403, message, "host_not_allowed")
+    own_origin = f"http://{host}"
+    origin = headers.get("origin", own_origin).lower()
+    if origin != own_origin and settings.allowed_origins.isdisjoint({origin, "*"}):
+        message = f"The origin {origin!r:.100} is foreign. Allow it with --allow-origin."
+        return Failure(403, message, "origin_not_allowed")
+    return None
+
+
+def _check_key(settings: Settings, scope: Scope, headers: Headers) -> Failure | None:
+    if settings.api_key is None or scope["path"] == "/health":
+        return None
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    # Digests are equally long, so the time taken does not tell the key's length either.
+    given, wanted = (sha256(key.encode()).digest() for key in (token.strip(), settings.api_key))
+    if hmac.compare_digest(given, wanted) and scheme.lower() == "bearer":
+        return None
+    message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+    return Failure(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})

@@ -6,7 +6,6 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -41,9 +40,9 @@ def _expecting(wanted: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-Objects = Annotated[list[Object], FailFast()]
-Strings = Annotated[list[str], FailFast()]
-TokenIds = Annotated[list[int], FailFast()]
+Objects = Annotated[list[Object], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TokenLimit = Annotated[int, Field(ge=1, lt=2**63)]
 
 
@@ -137,7 +136,7 @@ class ChatRequest(GenerationRequest):
         }
     )
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1), FailFast()]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: int = 0
     tools: Objects = []

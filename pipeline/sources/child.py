@@ -108,5 +108,6 @@ def _quieten_tools() -> None:
     transformers.logging.disable_default_handler()
     transformers.logging.disable_propagation()
     transformers.logging.add_handler(_LoadWatcher())
-    for tool in ("nncf", "optimum", "torch.utils.cpp_extension"):
+    logging.getLogger().addHandler(logging.NullHandler())
+    for tool in ("nncf", "optimum", "torch.utils.cpp_extension"):  # these print for themselves
         logging.getLogger(tool).addFilter(lambda record: record.levelno >= logging.ERROR)

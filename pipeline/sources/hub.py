@@ -60,6 +60,8 @@ def download(hub_id: str, vet: Callable[[Path, set[str]], None] = lambda *_: Non
         log.info("Downloading %s...", hub_id)
         for name in files.weight_files(folder, names):
             fetch(name, folder.name)
+    except PipelineError:
+        raise
     except (OSError, RuntimeError, ValueError, httpx.HTTPError) as error:
         raise _explain(hub_id, error) from error
     return folder

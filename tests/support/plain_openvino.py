@@ -1,0 +1,22 @@
+"""An IR run as it was exported, with none of our rewriting."""
+
+import numpy as np
+import openvino as ov
+
+EXACT = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "KV_CACHE_PRECISION": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+}
+
+
+def plain_logits(ir, token_ids):
+    model = ov.Core().compile_model(ir / "openvino_model.xml", "CPU", EXACT)
+    ids = np.array([token_ids])
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "position_ids": np.arange(ids.size)[None],
+        "beam_idx": np.zeros(1, np.int32),
+    }
+    return model(inputs)["logits"][0]

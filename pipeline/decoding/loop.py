@@ -15,6 +15,8 @@ from pipeline.reply import Piece, Reply
 from pipeline.runtime.runner import Progress, Runner
 from pipeline.runtime.shapes import Shapes
 
+_LONGEST_DRAFT = 15
+
 
 class Generation:
     """One reply in the making. Between steps it relies on nothing that another reply may change."""
@@ -37,7 +39,7 @@ class Generation:
         draft: list[int] = []
         outputs: Iterable[np.ndarray]
         if self._seconds and runner.holds(context):
-            room = min(allowed - 1, runner.draft_room(), runner.shapes.decode_rows[-1] - 1)
+            room = min(allowed - 1, runner.draft_room(), _LONGEST_DRAFT)
             guesses = self._guesses(drafter, room) if drafter else []
             rows = _best_rows(guesses, runner.shapes)
             draft = [token for token, _ in guesses[: rows - 1]]
@@ -106,6 +108,7 @@ class Generation:
 
 
 def _best_rows(guesses: list[Guess], shapes: Shapes) -> int:
-    """The decode model that is expected to give the most tokens for its time."""
+    """The model that is expected to give the most tokens for its time."""
+    choices = (shapes.decode_rows, shapes.prefill_rows)
     survival = list(accumulate((chance for _, chance in guesses), mul))
-    return max(shapes.decode_rows, key=lambda n: (1 + sum(survival[: n - 1])) / shapes.cost(n))
+    return max(choices, key=lambda n: (1 + sum(survival[: n - 1])) / shapes.cost(n))

@@ -43,10 +43,10 @@ class AttentionBuilder:
     def build(self, index: int, layer: Layer, inputs: AttentionInputs) -> ov.Node:
         """Returns ``[1, rows, heads, value_size]``."""
         key_tensor, value_tensor, *scale_tensors = cache_tensors(index, layer, self._form, self._kv)
-        query = ops.multiply(inputs.query, floats(inputs.scale))
-        query = _by_head(query, layer.heads, layer.key_size)
+        query = _by_head(inputs.query, layer.heads, layer.key_size)
         key = _by_head(inputs.key, layer.kv_heads, layer.key_size)
         value = _by_head(inputs.value, layer.kv_heads, layer.value_size)
+        query = ops.multiply(query, floats(inputs.scale))
         # Heads that share a key become extra rows, so the cache is never broadcast.
         query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
 
@@ -59,7 +59,7 @@ class AttentionBuilder:
             key, value = _round_to_fp16(key), _round_to_fp16(value)
 
         keys = self._with_past(key_tensor, key)
-        scores = ops.matmul(query, keys, False, True)
+        scores = ops.matmul(query, keys, False, not key_tensor.transposed)
         if scale_tensors:
             scores = ops.multiply(scores, self._with_past(scale_tensors[0], key_scale))
         if inputs.soft_cap:
@@ -92,19 +92,23 @@ class AttentionBuilder:
         return self._masks[window, group]
 
 
-def _by_head(flat: ov.Node | ov.Output, heads: int, size: int) -> ov.Node:
-    return ops.transpose(reshape(flat, 1, -1, heads, size), [0, 2, 1, 3])
+def _by_head(flat: ov.Output, heads: int, size: int) -> ov.Node:
+    # Undoing the flattening, rather than adding to it, lets the transposes cancel.
+    split = flat.get_node().input_value(0)
+    if flat.get_node().get_type_name() != "Reshape" or split.get_partial_shape()[-1] != size:
+        split = reshape(flat, 1, -1, heads, size)
+    return ops.transpose(split, [0, 2, 1, 3])
 
 
 def _round_to_fp16(value: ov.Node) -> ov.Node:
     """Gives new rows the values that they will have once they are cached.
 
-    The CPU plugin removes a conversion to fp16 and back, so this splits off the top 11 bits
-    (Veltkamp's method), then rounds to the spacing of fp16's subnormal numbers.
+    The CPU plugin removes a conversion to fp16 and back, so this adds and removes a multiple that
+    pushes all but 11 bits out of an f32, then rounds to the spacing of fp16's subnormal numbers.
     """
-    spread = ops.multiply(value, floats(2**13 + 1))
-    top_bits = ops.subtract(spread, ops.subtract(spread, value))
-    units = ops.round(ops.multiply(top_bits, floats(2.0**24)), "half_to_even")
+    larger = ops.add(ops.multiply(value, floats(2**13)), value)
+    top_bits = ops.subtract(ops.multiply(larger, floats(2.0**-13)), value)  # scaled by 2**-13
+    units = ops.round(ops.multiply(top_bits, floats(2.0**37)), "half_to_even")
     return ops.multiply(units, floats(2.0**-24))
 
 

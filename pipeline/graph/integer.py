@@ -14,14 +14,17 @@ import openvino.opset13 as ops
 from pipeline.graph.nodes import floats, redirect, reshape
 from pipeline.graph.weights import Projection
 
+_FORMATS = ("int8 symmetric per channel", "int8 asymmetric per channel")
 _BASE = 128
-_OFFSET = _BASE // 2  # digits run from -64 to 64, and the kernel takes unsigned bytes
+_OFFSET = _BASE // 2  # the kernel takes unsigned bytes, so this digit stands for zero
+_ZERO = _OFFSET * _BASE + _OFFSET
+_LARGEST = _BASE**2 - 1 - _ZERO
 
 
 def qualifies(projection: Projection) -> bool:
     node = projection.node
     return (
-        projection.format in ("int8 symmetric per channel", "int8 asymmetric per channel")
+        projection.format in _FORMATS
         and projection.scale is not None
         and projection.scale.shape[1 if node.get_transpose_b() else 0] == 1
         and not node.get_transpose_a()
@@ -39,10 +42,30 @@ def use_integer_arithmetic(projections: list[Projection]) -> None:
         matrices, scales, zero_points = zip(*map(_signed_weights, group), strict=True)
         product = _multiply(activation, *map(np.concatenate, (matrices, scales, zero_points)))
         widths = [len(matrix) for matrix in matrices]
-        parts = ops.variadic_split(product, np.int32(3), np.int32(widths)).outputs()
+        parts = [product]
+        if len(group) > 1:
+            parts = ops.variadic_split(product, np.int32(3), np.int32(widths)).outputs()
         ones = [1] * (activation.get_partial_shape().rank.get_length() - 2)
         for projection, part, width in zip(group, parts, widths, strict=True):
             redirect(projection.node, reshape(part, *ones, -1, width))
+
+
+def decompress_after_lookup(tables: list[Projection]) -> None:
+    """In a graph with integer arithmetic, the plugin would expand whole embeddings to f32."""
+    for table in tables:
+        if table.format in _FORMATS and table.scale is not None and table.scale.shape[1] == 1:
+            lookup = table.node.input_values()[1:]
+            rows, scales, zero_points = (
+                ops.convert(ops.gather(part, *lookup), "f32")
+                for part in (table.stored, floats(table.scale.get_data()), _zero_points(table))
+            )
+            redirect(table.node, ops.multiply(ops.subtract(rows, zero_points), scales))
+
+
+def _zero_points(weights: Projection) -> np.ndarray:
+    assert weights.scale is not None
+    stored = 0 if weights.zero_point is None else weights.zero_point.get_data()
+    return np.zeros(weights.scale.shape, np.float32) + stored
 
 
 def _signed_weights(projection: Projection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -50,9 +73,7 @@ def _signed_weights(projection: Projection) -> tuple[np.ndarray, np.ndarray, np.
     assert projection.scale is not None
     stored = projection.stored.get_data()
     matrix = stored if projection.node.get_transpose_b() else stored.T
-    zero_points = np.zeros(len(matrix), np.float32)
-    if projection.zero_point is not None:
-        zero_points += projection.zero_point.get_data().ravel()
+    zero_points = _zero_points(projection).ravel()
     if matrix.dtype == np.uint8:
         matrix, zero_points = (matrix ^ np.uint8(128)).view(np.int8), zero_points - 128
     return matrix, projection.scale.get_data().ravel().astype(np.float32), zero_points
@@ -64,31 +85,32 @@ def _multiply(
     outputs, width = matrix.shape
     # Axis 1 stays 1 wherever it can, or the plugin reorders these tensors to blocked layouts.
     rows = reshape(activation, 1, 1, -1, width)
-    largest = ops.reduce_max(ops.abs(rows), np.int32([3]), keep_dims=True)
-    unit = ops.maximum(ops.multiply(largest, floats(1 / _OFFSET)), floats(1e-30))
-    pixels = ops.transpose(reshape(_digits(ops.divide(rows, unit)), 1, 1, -1, width), [0, 3, 1, 2])
+    largest = ops.add(ops.reduce_max(ops.abs(rows), np.int32([3]), keep_dims=True), floats(1e-30))
+    digits = _digits(ops.divide(rows, largest))
+    pixels = ops.transpose(reshape(digits, 1, 1, -1, width), [0, 3, 1, 2])
 
-    per_output = (1, outputs, 1, 1)
+    units = scales / _LARGEST
     kernel = ops.convert(ops.constant(matrix.reshape(outputs, width, 1, 1)), "f32")
-    kernel = ops.multiply(kernel, floats(scales.reshape(outputs, 1, 1, 1)))
+    kernel = ops.multiply(kernel, floats(units.reshape(outputs, 1, 1, 1)))
     sums = ops.convolution(pixels, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
-    offset_share = _OFFSET * matrix.sum(axis=1, dtype=np.int64) * scales
-    sums = ops.add(sums, floats(-offset_share.reshape(per_output)))
+    offset_share = _OFFSET * matrix.sum(axis=1, dtype=np.int64) * units
+    sums = ops.add(sums, floats(-offset_share.reshape(1, outputs, 1, 1)))
 
     sums = reshape(ops.transpose(sums, [0, 2, 3, 1]), 2, 1, -1, outputs)
     high, low = ops.split(sums, np.int32(0), 2).outputs()
-    product = ops.multiply(ops.add(high, ops.multiply(low, floats(1 / _BASE))), unit)
+    product = ops.multiply(ops.add(ops.multiply(high, floats(_BASE)), low), largest)
     if zero_points.any():
         row_sums = ops.reduce_sum(rows, np.int32([3]), keep_dims=True)
         product = ops.subtract(product, ops.multiply(row_sums, floats(zero_points * scales)))
     return product
 
 
-def _digits(scaled: ov.Node) -> ov.Node:
-    """From ``[1, 1, rows, width]`` within +-64 to bytes ``[2, 1, rows, width]``, high then low."""
-    per_digit = (2, 1, 1, 1)
-    high = ops.round(scaled, "half_to_even")
-    digits = ops.subtract(scaled, ops.multiply(high, floats(np.reshape([0, 1], per_digit))))
-    digits = ops.multiply(digits, floats(np.reshape([1, _BASE], per_digit)))
-    digits = ops.add(digits, floats(_OFFSET))
+def _digits(fractions: ov.Node) -> ov.Node:
+    """From ``[1, 1, rows, width]`` within +-1 to bytes ``[2, 1, rows, width]``, high then low.
+
+    Each step reads only the one before, so the plugin fuses them into one kernel.
+    """
+    numbers = ops.add(ops.multiply(fractions, floats(_LARGEST)), floats(_ZERO + 0.5))
+    shifted = ops.floor(ops.multiply(numbers, floats(np.reshape([1 / _BASE, 1], (2, 1, 1, 1)))))
+    digits = ops.floor_mod(shifted, floats(_BASE))
     return ops.fake_quantize(digits, floats(0), floats(255), floats(0), floats(255), 256)

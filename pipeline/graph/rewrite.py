@@ -32,7 +32,7 @@ from pipeline.graph.spec import (
     Geometry,
     GraphForm,
 )
-from pipeline.graph.weights import Projection, find_projections
+from pipeline.graph.weights import Projection, find_projections, find_tables
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18
@@ -77,6 +77,7 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
     )
     if form.integer_projections:
         integer.use_integer_arithmetic([*projections, head_projection])
+        integer.decompress_after_lookup(find_tables(list(upstream([hidden]))))
 
     body, head = model_of(outputs, "body"), model_of([logits], "head")
     for part in (body, head):

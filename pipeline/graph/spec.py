@@ -18,6 +18,7 @@ class GraphForm:
     # True: new rows are written to their slots, so every sum runs in one order whatever the
     # split into calls. False: they are appended behind the window.
     scatter: bool
+    transposed_keys: bool
     transposed_values: bool
     integer_projections: bool
     half_precision: bool  # the device computes in fp16
@@ -71,7 +72,7 @@ def cache_tensors(index: int, layer: Layer, form: GraphForm, kv: CacheType) -> l
     dtype = "float16" if kv == "fp16" else "int8"
     heads = layer.kv_heads
     tensors = [
-        CacheTensor(index, "key", heads, layer.key_size, dtype, False),
+        CacheTensor(index, "key", heads, layer.key_size, dtype, form.transposed_keys),
         CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values),
     ]
     if kv == "int8":

@@ -12,7 +12,7 @@ _WIDTHS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f16": "fp16"
 
 @dataclass(frozen=True)
 class Projection:
-    """A MatMul whose weights are ``(stored - zero_point) * scale``, or just ``stored``."""
+    """A MatMul (or a Gather from a table) whose weights are ``(stored - zero_point) * scale``."""
 
     node: ov.Node
     stored: ov.Node
@@ -34,12 +34,15 @@ class Projection:
 
 
 def find_projections(nodes: list[ov.Node]) -> list[Projection]:
-    found = (_match(node) for node in of_type(nodes, "MatMul"))
-    return [projection for projection in found if projection]
+    return [found for node in of_type(nodes, "MatMul") if (found := _match(node, port=1))]
 
 
-def _match(matmul: ov.Node) -> Projection | None:
-    node = _behind(source(matmul, 1), "Convert", "Reshape")
+def find_tables(nodes: list[ov.Node]) -> list[Projection]:
+    return [found for node in of_type(nodes, "Gather") if (found := _match(node, port=0))]
+
+
+def _match(reader: ov.Node, port: int) -> Projection | None:
+    node = _behind(source(reader, port), "Convert", "Reshape")
     operands: dict[str, ov.Node] = {}
     for operation in ("Multiply", "Subtract"):
         if node.get_type_name() == operation:
@@ -47,7 +50,7 @@ def _match(matmul: ov.Node) -> Projection | None:
             node = _behind(source(node), "Convert")
     if any(part.get_type_name() != "Constant" for part in (node, *operands.values())):
         return None
-    return Projection(matmul, node, operands.get("Multiply"), operands.get("Subtract"))
+    return Projection(reader, node, operands.get("Multiply"), operands.get("Subtract"))
 
 
 def _behind(node: ov.Node, *type_names: str) -> ov.Node:

@@ -1,5 +1,8 @@
-"""How much memory this process may use."""
+"""How much memory this process may use, and giving back what it no longer needs."""
 
+import ctypes
+import mmap
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,3 +22,19 @@ class Memory:
         limit = _CONTAINER_LIMIT.read_text("ascii").strip() if _CONTAINER_LIMIT.exists() else ""
         total = min(system.total, int(limit)) if limit.isdigit() else system.total
         return cls(total, min(system.available, total))
+
+
+def release_pages(file: Path) -> None:
+    """Takes a read-only mapped file out of the resident set; pages return when they are read.
+
+    Every compiled model maps the weights anew, and reads most of them just once to repack them.
+    Windows trims such pages by itself.
+    """
+    if sys.platform == "linux":
+        libc, name = ctypes.CDLL(None), bytes(file.resolve())
+        for region in Path("/proc/self/maps").read_bytes().splitlines():
+            addresses, access, *_ = region.split()
+            if access == b"r--s" and region.endswith(name):
+                start, end = (int(address, 16) for address in addresses.split(b"-"))
+                size = ctypes.c_size_t(end - start)
+                libc.madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)

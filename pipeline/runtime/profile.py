@@ -27,9 +27,10 @@ class Rows:
 
     plain: int  # the decode model, without speculation
     decode: int
-    draft: int | None  # a wider decode model for long drafts and short turns
-    prefill: int
+    prefill: int  # also checks long drafts, where that pays
     overhead: float
+    bulk: int | None = None  # a wider prefill model, for long prompts
+    bulk_window: int = 0  # the smallest window that has one
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Runner:
                 self._grow(self.shapes.prefill_window(start, self._slots(tokens, reply_room)))
             window = self.cache.window
             count = min(len(tokens), window) - start
-            rows = self.shapes.prefill_call(count, self.stages.loaded_rows(window))
+            rows = self.shapes.prefill_call(count, window, self.stages.loaded_rows(window))
             hidden = self._run_and_commit(tokens[start : start + min(rows, count)], rows, tokens)
             progress(len(self.cache.tokens) - first, len(tokens) - first)
         return next(self.stages.head.logits(hidden[-1:]))
@@ -91,7 +91,7 @@ class Runner:
         self._shelf.keep(self.cache, surviving=0)
         self._move(self.cache, 0, self.shapes.window_for(len(tokens)))
         self.cache.long_rope = self._is_long(len(tokens))
-        rows = self.shapes.prefill_rows
+        rows = self.shapes.widest_prefill(self.cache.window)
         for start in range(0, len(tokens), rows):
             hidden = self._run_and_commit(tokens[start : start + rows], rows, tokens)
             yield from self.stages.head.logits(hidden)
@@ -101,7 +101,7 @@ class Runner:
         slots = min(length + _REPLY_ROOM, self.shapes.max_context)
         window = self._starting_window(min(length, len(self.cache.tokens)), slots)
         _ = self.stages.head
-        for rows in self.shapes.rows:
+        for rows in self.shapes.rows_at(window):
             if wanted():
                 self.stages.get(rows, window)
 
@@ -129,7 +129,7 @@ class Runner:
     def _starting_window(self, cached: int, slots: int) -> int:
         window, current = self.shapes.prefill_window(cached, slots), self.cache.window
         # A loaded window that is somewhat too large costs less than loading the right one.
-        if window < current <= max(2 * window, 1024) and not self.stages.loaded_rows(window):
+        if window < current <= 2 * window and not self.stages.loaded_rows(window):
             return current if self.stages.loaded_rows(current) else window
         return window
 

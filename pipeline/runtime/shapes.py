@@ -2,31 +2,39 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 
 from pipeline.errors import InvalidInput
 from pipeline.graph.static import Graphs
 from pipeline.runtime.memory import Memory
 from pipeline.runtime.profile import Profile
 
-_WINDOW_STEP = 256
+_WINDOW_STEP = 64
 _RUNTIME_BYTES = 500 << 20
+_SPARE_BYTES = 50 << 20  # of weights, in models that are kept for other windows
 _LOAD_COST = 200  # in rows: what it takes to load a compiled model from disk
 _RUNG_WORTH_LOADING = 1024  # prompt tokens
 
 
 @dataclass(frozen=True)
 class Shapes:
-    decode_rows: tuple[int, ...]  # narrowest first
+    decode_rows: int
     prefill_rows: int
+    bulk_rows: int | None
+    bulk_window: int
     windows: tuple[int, ...]
     max_context: int
-    max_loaded: int  # stages in memory at once
+    spare_stages: float  # that may stay in memory beyond those of one window
     overhead: float
 
-    @property
-    def rows(self) -> list[int]:
-        return sorted({*self.decode_rows, self.prefill_rows})
+    def rows_at(self, window: int) -> list[int]:
+        """The tokens per call of each compiled model that ``window`` has, narrowest first."""
+        return sorted({self.decode_rows, self.prefill_rows, self.widest_prefill(window)})
+
+    def widest_prefill(self, window: int) -> int:
+        return (
+            self.bulk_rows if self.bulk_rows and window >= self.bulk_window else self.prefill_rows
+        )
 
     def cost(self, rows: int) -> float:
         return self.overhead + rows
@@ -38,7 +46,7 @@ class Shapes:
         """A long prompt climbs the ladder; a short one goes straight to the window it ends in."""
         return self.window_for(min(end, start + _RUNG_WORTH_LOADING))
 
-    def prefill_call(self, tokens: int, loaded: Collection[int]) -> int:
+    def prefill_call(self, tokens: int, window: int, loaded: Collection[int]) -> int:
         """The rows of the first of the cheapest calls that take ``tokens`` through the model."""
 
         def total(rows: int) -> float:
@@ -47,7 +55,7 @@ class Shapes:
             tail = min(ceil(rest / other) * self.cost(other) for other in finishers)
             return whole * self.cost(rows) + tail + (0 if rows in loaded else _LOAD_COST)
 
-        return min(self.rows, key=total)
+        return min(self.rows_at(window), key=total)
 
 
 def choose_shapes(
@@ -61,24 +69,30 @@ def choose_shapes(
     speculate: bool,
 ) -> Shapes:
     geometry, defaults = graphs.geometry, profile.rows(graphs.geometry)
+    decode_rows = decode_rows or (defaults.decode if speculate else defaults.plain)
+    bulk_rows = None if prefill_rows else defaults.bulk
     prefill_rows = prefill_rows or defaults.prefill
-    decoders = [decode_rows or (defaults.decode if speculate else defaults.plain)]
     # A third copy of the weights is a luxury: all three may take a third of the memory.
-    roomy = profile.shares_weights or 3 * geometry.weight_bytes < memory.total / 3
-    if defaults.draft and decode_rows is None and roomy:
-        decoders.append(defaults.draft)
-    stages = len(decoders) + 1
+    if bulk_rows and not profile.shares_weights and 3 * geometry.weight_bytes > memory.total / 3:
+        prefill_rows, bulk_rows = bulk_rows, None
 
-    copies = 1 if profile.shares_weights else stages + 1  # loading one takes two for a moment
+    copies = 1 if profile.shares_weights else 3 if bulk_rows else 2
     spare = memory.available - copies * geometry.weight_bytes - _RUNTIME_BYTES
-    limit = _context_limit(graphs, profile, max_context, prefill_rows, spare, memory.total)
-    top = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
-    windows = (*(window for window in profile.windows if window < top), top)
-    if profile.shares_weights:
-        max_loaded = stages * len(windows)
-    else:  # small models are cheap enough to keep for several windows
-        max_loaded = max(stages, min(_RUNTIME_BYTES // geometry.weight_bytes, 4 * stages))
-    return Shapes(tuple(decoders), prefill_rows, windows, limit, max_loaded, defaults.overhead)
+    limit = _context_limit(
+        graphs, profile, max_context, bulk_rows or prefill_rows, spare, memory.total
+    )
+    rounded = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
+    top = rounded + _WINDOW_STEP if rounded + _WINDOW_STEP in profile.windows else rounded
+    return Shapes(
+        decode_rows=decode_rows,
+        prefill_rows=prefill_rows,
+        bulk_rows=bulk_rows,
+        bulk_window=defaults.bulk_window,
+        windows=(*(window for window in profile.windows if window < top), top),
+        max_context=limit,
+        spare_stages=inf if profile.shares_weights else _SPARE_BYTES // geometry.weight_bytes,
+        overhead=defaults.overhead,
+    )
 
 
 def _context_limit(
@@ -91,7 +105,7 @@ def _context_limit(
         layer = geometry.layers[0]
         scratch = 3 * 4 * (layer.heads * rows + 2 * layer.kv_heads * layer.key_size)
         fitting = [w for w in profile.windows if w * (1.5 * cache_bytes + scratch) <= 0.8 * spare]
-        return min(geometry.max_positions, max(fitting, default=profile.windows[0]))
+        return min(geometry.max_positions, max(fitting, default=profile.windows[0]) // 256 * 256)
     if wanted > geometry.max_positions:
         raise InvalidInput(
             f"max_context is {wanted:,}, but this model takes at most {geometry.max_positions:,}."

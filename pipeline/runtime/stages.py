@@ -2,8 +2,11 @@
 
 from functools import cached_property
 
+import openvino as ov
+
 from pipeline.graph.static import Graphs, Shape
 from pipeline.runtime.compiler import Compiler
+from pipeline.runtime.memory import release_pages
 from pipeline.runtime.profile import Role
 from pipeline.runtime.shapes import Shapes
 from pipeline.runtime.stage import Head, Stage
@@ -18,7 +21,7 @@ class Stages:
 
     @cached_property
     def head(self) -> Head:
-        return Head(self._compiler.load(Shape(self._shapes.decode_rows[0]), "head"))
+        return Head(self._load(Shape(self._shapes.decode_rows), "head"))
 
     def loaded_rows(self, window: int) -> list[int]:
         return [shape.rows for shape in self._loaded if shape.window == window]
@@ -27,9 +30,20 @@ class Stages:
         shape = Shape(rows, window)
         stage = self._loaded.pop(shape, None)
         if stage is None:
-            while len(self._loaded) >= self._shapes.max_loaded:  # first, to keep the peak low
-                del self._loaded[next(iter(self._loaded))]
-            role: Role = "decode" if rows in self._shapes.decode_rows else "prefill"
-            stage = Stage(self._compiler.load(shape, role), self._graphs, shape)
+            self._make_room(window)
+            role: Role = "decode" if rows == self._shapes.decode_rows else "prefill"
+            stage = Stage(self._load(shape, role), self._graphs, shape)
         self._loaded[shape] = stage
         return stage
+
+    def _load(self, shape: Shape, role: Role) -> ov.CompiledModel:
+        compiled = self._compiler.load(shape, role)
+        release_pages(self._graphs.weights(shape))
+        return compiled
+
+    def _make_room(self, window: int) -> None:
+        """Frees other windows' models before one is loaded, which keeps the peak low."""
+        limit = len(self._shapes.rows_at(window)) + self._shapes.spare_stages
+        others = [shape for shape in self._loaded if shape.window != window]
+        while others and len(self._loaded) >= limit:
+            del self._loaded[others.pop(0)]

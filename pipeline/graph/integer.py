@@ -44,7 +44,7 @@ def use_integer_arithmetic(projections: list[Projection]) -> None:
         widths = [len(matrix) for matrix in matrices]
         parts = [product]
         if len(group) > 1:
-            parts = ops.variadic_split(product, np.int32(3), np.int32(widths)).outputs()
+            parts = ops.variadic_split(product, np.int32(3), widths).outputs()
         ones = [1] * (activation.get_partial_shape().rank.get_length() - 2)
         for projection, part, width in zip(group, parts, widths, strict=True):
             redirect(projection.node, reshape(part, *ones, -1, width))
@@ -85,7 +85,7 @@ def _multiply(
     outputs, width = matrix.shape
     # Axis 1 stays 1 wherever it can, or the plugin reorders these tensors to blocked layouts.
     rows = reshape(activation, 1, 1, -1, width)
-    largest = ops.add(ops.reduce_max(ops.abs(rows), np.int32([3]), keep_dims=True), floats(1e-30))
+    largest = ops.add(ops.reduce_max(ops.abs(rows), np.int32(3), keep_dims=True), floats(1e-30))
     digits = _digits(ops.divide(rows, largest))
     pixels = ops.transpose(reshape(digits, 1, 1, -1, width), [0, 3, 1, 2])
 
@@ -100,7 +100,7 @@ def _multiply(
     high, low = ops.split(sums, np.int32(0), 2).outputs()
     product = ops.multiply(ops.add(ops.multiply(high, floats(_BASE)), low), largest)
     if zero_points.any():
-        row_sums = ops.reduce_sum(rows, np.int32([3]), keep_dims=True)
+        row_sums = ops.reduce_sum(rows, np.int32(3), keep_dims=True)
         product = ops.subtract(product, ops.multiply(row_sums, floats(zero_points * scales)))
     return product
 

@@ -111,7 +111,8 @@ class Geometry:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Geometry":
         layers = tuple(Layer(**layer) for layer in fields["layers"])
-        return cls(**fields | {"layers": layers, "weight_formats": tuple(fields["weight_formats"])})
+        fields = fields | {"layers": layers, "weight_formats": tuple(fields["weight_formats"])}
+        return cls(**fields)
 
     @property
     def sliding_windows(self) -> list[int]:

@@ -1,0 +1,168 @@
+"""Times this project beside OpenVINO GenAI and llama.cpp, on the same weights and token ids.
+
+Each engine has its own process, and the engines take every prompt in turn. Loading and compiling
+are left out of the speeds; the startup and window parts measure them. GB/s counts the weights
+file once for each model call. A run is added to those that the JSON file already holds.
+
+parts:
+  workloads  open chat, writing code, editing text, questions about a document
+  lengths    first token and time per token for prompts of --lengths tokens
+  follow-up  first token of a short turn after 900 tokens
+  turns      a chat of --turns turns
+  host       share of a step outside the compiled models
+  startup    process start to first token, with an empty and with a warm disk cache
+  window     the pause when a reply outgrows a window
+  memory     peak memory of a fresh process in a chat of up to 500 tokens
+  server     what the server adds to the API
+  long-chat  memory over --long-turns turns (not run by default)
+"""
+
+import argparse
+import logging
+import tempfile
+import time
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+from pipeline.cli import DEFAULT_MODEL, run_command
+
+# isort: split
+from llm_bench import footprint, overhead, results, speed, tables
+from llm_bench.bench import Bench
+from llm_bench.lineup import ENGINES, OURS
+from llm_bench.prompts import WORKLOADS, texts
+
+log = logging.getLogger("pipeline.bench")
+
+SHARING_PROCESSES = {
+    "workloads": speed.workloads,
+    "lengths": speed.lengths,
+    "follow-up": speed.follow_up,
+    "turns": speed.turns,
+    "host": overhead.host,
+}
+PARTS = SHARING_PROCESSES | {
+    "startup": footprint.startup,
+    "window": footprint.window,
+    "memory": footprint.memory,
+    "server": overhead.server,
+    "long-chat": footprint.long_chat,
+}
+SWEEP = [(32, 1), (64, 2), (128, 4), (256, 8)]
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def rows(text: str) -> tuple[int, int]:
+    prefill, decode = text.split(":")
+    return count(prefill), count(decode)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument_group("what to run").add_argument
+    add("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
+    add("--weights", choices=("int8", "int4", "fp16"), help="format to export a checkpoint to")
+    add("--device", choices=("CPU", "NPU"), default="CPU", help="for ours and genai-static")
+    add("--parts", nargs="+", choices=[*PARTS, "all"], metavar="PART", help="listed above, or all")
+    add("--engines", nargs="+", choices=ENGINES, metavar="NAME", help=", ".join(ENGINES))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--sampling", nargs="+", choices=("greedy", "sampled"), default=["greedy"])
+    add("--avx2", action="store_true", help="hold every engine to AVX2")
+    add("--cpus", nargs="+", type=int, metavar="ID", help="hold every engine to these processors")
+    add("--sweep-rows", nargs="*", type=rows, metavar="PREFILL:DECODE", help="compare row counts")
+
+    add = parser.add_argument_group("how much").add_argument
+    add(
+        "--lengths",
+        nargs="+",
+        type=count,
+        default=[32, 256, 1024],
+        metavar="N",
+        help="of prompts (default: 32 256 1024)",
+    )
+    for flag, default, meaning in (
+        ("--rounds", 3, "samples of each case"),
+        ("--prompts", 1, "prompts of each workload in a round; each round takes the next ones"),
+        ("--static-prompts", 1, "most samples of a case for genai-static, which pads every prompt"),
+        ("--reply-tokens", 96, "longest reply in a workload"),
+        ("--turns", 10, "turns of the chat"),
+        ("--turn-tokens", 40, "longest reply in a chat"),
+        ("--window", 256, "the window that a reply outgrows"),
+        ("--long-turns", 500, "turns of the long chat"),
+        ("--long-context", 512, "max_context in the long chat"),
+        ("--lookup-tokens", 3, "length of a draft in the peers' prompt lookup"),
+    ):
+        add(flag, type=count, default=default, metavar="N", help=f"{meaning} (default: {default})")
+
+    add = parser.add_argument_group("llama.cpp").add_argument
+    add("--gguf", type=Path, metavar="FILE", help="default: made from the checkpoint")
+    add("--flash-attention", action=argparse.BooleanOptionalAction, help="default: the faster")
+
+    add = parser.add_argument_group("files").add_argument
+    add(
+        "--json",
+        type=Path,
+        default=Path("bench_llm.json"),
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    add("--chart", type=Path, metavar="FILE", help="default: a .png beside the JSON file")
+    add("--report", action="store_true", help="run nothing; report every run in the JSON file")
+    add("--cache-dir", metavar="FOLDER", help="for exports and compiled models")
+
+    args = parser.parse_args()
+    if args.turns > len(texts("turns")):
+        parser.error(f"--turns can be at most {len(texts('turns'))}")
+    if args.window < 64:
+        parser.error("--window must be at least 64")
+    sweeping = args.sweep_rows is not None
+    args.sweep_rows = (args.sweep_rows or SWEEP) if sweeping else []
+    args.engines = args.engines or ([OURS] if sweeping else ENGINES)
+    usual = ["workloads", "lengths"] if sweeping else [*PARTS][:-1]
+    args.parts = [part for part in PARTS if {part, "all"} & set(args.parts or usual)]
+    return args
+
+
+def measure(args: argparse.Namespace, runs: list[results.Run]) -> bool:
+    """Adds a run to ``runs`` and to the file, and returns whether every engine worked."""
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-llm-") as scratch,
+        closing(Bench(args, Path(scratch))) as bench,
+    ):
+        runs.append(bench.run)
+        for part in args.parts:
+            began = time.monotonic()
+            if part not in SHARING_PROCESSES:
+                bench.close()
+            try:
+                PARTS[part](bench)
+            finally:
+                results.save(args.json, runs)
+            log.info("The %s part took %.0f s.", part, time.monotonic() - began)
+    return not bench.failed
+
+
+def main() -> int:
+    args = parse_arguments()
+    runs = results.load(args.json) if args.report or args.json.exists() else []
+    worked = args.report or measure(args, runs)
+    print(tables.report(runs if args.report else runs[-1:]))
+    if find_spec("matplotlib"):
+        from llm_bench.chart import draw
+
+        draw(runs, args.chart or args.json.with_suffix(".png"))
+    else:
+        log.warning("No chart was drawn: that needs the 'plot' extra.")
+    return 0 if worked else 1
+
+
+if __name__ == "__main__":
+    run_command(main)

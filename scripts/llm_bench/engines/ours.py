@@ -1,0 +1,86 @@
+"""This project, through its public API."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import openvino as ov
+
+from llm_bench.timing import SAMPLED, Clock, Request, Step
+from pipeline import StaticLLMPipeline
+
+_seconds: dict[str, float] = defaultdict(float)
+
+
+def _watch(owner: type, name: str) -> None:
+    method: Callable[..., Any] = getattr(owner, name)
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        result = method(*args, **kwargs)
+        _seconds[name] += time.perf_counter() - began
+        return result
+
+    setattr(owner, name, timed)
+
+
+_watch(ov.InferRequest, "infer")
+_watch(ov.Core, "import_model")
+_watch(ov.Core, "compile_model")
+
+
+class Engine:
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self._llm = StaticLLMPipeline(**options)
+        self._size_class = 0
+        _seconds.clear()  # the tokenizer is compiled on every start
+
+    def has_compiled(self) -> bool:
+        return _seconds["compile_model"] > 0
+
+    def generate(self, request: Request) -> list[Step]:
+        if request.continues:
+            self._llm.prepare()  # as the chat does while the user types
+            return self.reply(request)
+        steps = self._first_turn(request)
+        # Only part of a compile's time can be seen from here, so it cannot be subtracted.
+        return self._first_turn(request) if steps[0]["compiled"] else steps
+
+    def reply(self, request: Request) -> list[Step]:
+        sampling = {"temperature": 0} if request.seed is None else SAMPLED | {"seed": request.seed}
+        clock, before = Clock(), dict(_seconds)
+        for piece in self._llm.stream(
+            request.prompt,
+            max_new_tokens=request.new_tokens,
+            ignore_eos=request.ignore_eos,
+            **sampling,
+        ):
+            if _seconds == before:  # no model has run since the last piece: an accepted draft
+                clock.steps[-1]["token_ids"] += piece.token_ids
+                continue
+            step = clock.tick(list(piece.token_ids))
+            infer, load, build = (
+                _seconds[name] - before.get(name, 0)
+                for name in ("infer", "import_model", "compile_model")
+            )
+            step["model_seconds"], step["load_seconds"] = infer, load + build
+            step["compiled"] = build > 0
+            before = dict(_seconds)
+        return clock.steps
+
+    def _first_turn(self, request: Request) -> list[Step]:
+        # A pipeline keeps a window that is too large rather than load another, so a short prompt
+        # after a long one gets a new pipeline, as a new chat would.
+        length = len(self._llm.encode(request.prompt)) + request.new_tokens
+        size_class = max(length - 1, 255).bit_length()
+        if size_class < self._size_class:
+            self._llm.close()
+            self._llm = StaticLLMPipeline(**self._options)
+            self._llm.prepare(request.prompt)
+            self._llm.generate(request.prompt[:32], max_new_tokens=4, ignore_eos=True)
+        self._size_class = size_class
+        self._llm.reset()
+        self._llm.prepare(request.prompt)
+        return self.reply(request)

@@ -1,0 +1,51 @@
+"""What the figures were measured on."""
+
+import platform
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import psutil
+
+import kvcopy
+
+# isort: split
+import numpy as np
+import openvino as ov
+
+_PACKAGES = ("openvino", "openvino-genai", "llama-cpp-python", "optimum-intel", "transformers")
+_READ_BYTES = 1 << 30  # far more than any cache
+
+
+def describe() -> dict[str, Any]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return {
+        "cpu": ov.Core().get_property("CPU", "FULL_DEVICE_NAME").strip(),
+        "system": platform.system(),
+        "kvcopy": kvcopy.backend(),
+        "versions": versions,
+    }
+
+
+def thread_count() -> int:
+    """As many as OpenVINO takes by default, so that llama.cpp can be given the same."""
+    value = ov.opset13.parameter([1], np.float32)
+    compiled = ov.Core().compile_model(ov.Model(ov.opset13.relu(value), [value]), "CPU")
+    return min(compiled.get_property("INFERENCE_NUM_THREADS"), len(psutil.Process().cpu_affinity()))
+
+
+def memory_gb_per_second(threads: int) -> float:
+    """The best rate at which that many threads read memory."""
+    parts = [np.ones(_READ_BYTES // threads // 4, np.int32) for _ in range(threads)]
+    seconds = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(7):
+            began = time.perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(time.perf_counter() - began)
+    return _READ_BYTES / min(seconds) / 1e9

@@ -1,0 +1,74 @@
+"""Results as Markdown tables."""
+
+import statistics
+
+from llm_bench.lineup import ENGINES, PEERS
+from llm_bench.markdown import table
+from llm_bench.results import LABELS, Run, by_title
+from llm_bench.targets import FASTEST, TARGETS
+
+
+def report(runs: list[Run]) -> str:
+    sections = [_run(run) for run in runs]
+    sections += [_targets(title, group) for title, group in by_title(runs).items()]
+    return "\n\n".join(sections)
+
+
+def in_order(engines: list[str]) -> list[str]:
+    return sorted(engines, key=lambda e: (ENGINES.index(e) if e in ENGINES else len(ENGINES), e))
+
+
+def _run(run: Run) -> str:
+    machine = run.machine
+    sections = [
+        f"## {run.title}: run of {run.date}",
+        f"{machine['cpu']}, {machine['threads']} threads, memory reads at up to "
+        f"{machine['gb_per_second']:.1f} GB/s. Medians (least to most) of n samples.",
+    ]
+    for part in run.distinct("part"):
+        keys = (key for sample in run.matching(part=part) for key in sample)
+        figures = [key for key in dict.fromkeys(keys) if key not in LABELS]
+        rows = [
+            [
+                case,
+                engine,
+                str(len(run.matching(part=part, case=case, engine=engine))),
+                *(_cell(run, figure, run.values(part, case, engine, figure)) for figure in figures),
+            ]
+            for case in run.distinct("case", part=part)
+            for engine in in_order(run.distinct("engine", part=part, case=case))
+        ]
+        headings = [name.replace("gb_per_second", "GB/s").replace("_", " ") for name in figures]
+        sections.append(table([part, "engine", "n", *headings], rows))
+    return "\n\n".join([*sections, *dict.fromkeys(run.notes)])
+
+
+def _cell(run: Run, figure: str, values: list[float]) -> str:
+    if not values:
+        return ""
+    median = statistics.median(values)
+    if figure == "gb_per_second":
+        return f"{median:.1f} ({median / run.machine['gb_per_second']:.0%} of limit)"
+    digits = 0 if abs(median) >= 100 or isinstance(values[0], int) else 1 if median >= 10 else 2
+    spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+    return f"{median:,.{digits}f}{spread if min(values) < max(values) else ''}"
+
+
+def _targets(title: str, runs: list[Run]) -> str:
+    rows = []
+    for target in TARGETS:
+        bound = "at most" if target.at_most else "at least"
+        goal = "" if target.goal is None else f"{bound} {target.goal}{target.unit}"
+        if found := target.latest(runs):
+            value, run = found
+            against = target.against
+            if against == FASTEST:
+                present = run.distinct("engine", part="workloads")
+                if absent := [peer for peer in PEERS if peer not in present]:
+                    against += f" (without {', '.join(absent)})"
+            verdict = goal and ("met" if target.is_met(value) else "MISSED")
+            rows.append([target.name, against, f"{value:.2f}{target.unit}", goal, verdict])
+        elif goal:
+            rows.append([target.name, target.against, "", goal, "not measured"])
+    headings = ["Measure", "Against", "Result", "Target", "Verdict"]
+    return f"## {title}: targets\n\n{table(headings, rows)}"

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from pipeline import StaticLLMPipeline
 from pipeline.serve.exchange import Exchange
-from pipeline.serve.failures import MAX_BODY_BYTES, ErrorBody, as_failure
+from pipeline.serve.failures import ErrorBody, as_failure
 from pipeline.serve.formats import ChatFormat, CompletionFormat, Format
 from pipeline.serve.guards import guards
 from pipeline.serve.schemas import ChatRequest, CompletionRequest, GenerationRequest, Object
@@ -27,7 +27,6 @@ def create_app(llm: StaticLLMPipeline, worker: Worker, settings: Settings) -> Fa
         docs_url=None,  # these two pages would load scripts from another site
         redoc_url=None,
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
-        max_body_size=MAX_BODY_BYTES,
         middleware=guards(settings),
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},

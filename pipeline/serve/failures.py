@@ -13,8 +13,6 @@ from starlette.responses import Response
 
 from pipeline import ContextOverflow, InvalidInput, PipelineError
 
-MAX_BODY_BYTES = 8 << 20
-
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _LONGEST_PARAM = 200
 
@@ -67,9 +65,6 @@ def as_failure(error: Exception) -> Failure:
                 "/v1/models and /health.",
                 "unknown_url",
             )
-        case HTTPException(status_code=413):
-            message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less."
-            return Failure(413, message, "request_too_large")
         case HTTPException():
             return Failure(error.status_code, f"{error.detail}.", headers=error.headers)
         case RequestValidationError():

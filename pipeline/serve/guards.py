@@ -1,4 +1,4 @@
-"""Turns a request away for where it comes from, or for its key."""
+"""Turns a request away for where it comes from, for its key or for its size."""
 
 import hmac
 import re
@@ -8,10 +8,12 @@ from hashlib import sha256
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipeline.serve.failures import Failure
 from pipeline.serve.settings import Settings, is_loopback
+
+MAX_BODY_BYTES = 8 << 20
 
 _HOST_AND_PORT = re.compile(r"(?:\[([\da-f:.]+)]|([\w.-]+))(?::\d+)?")
 
@@ -30,6 +32,7 @@ def guards(settings: Settings) -> list[Middleware]:
         Middleware(_Guard, _check_site, settings),
         *([cors] if settings.allowed_origins else []),
         Middleware(_Guard, _check_key, settings),
+        Middleware(_BodyLimit),
     ]
 
 
@@ -71,3 +74,30 @@ def _check_key(settings: Settings, scope: Scope, headers: Headers) -> Failure | 
         return None
     message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
     return Failure(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+class _BodyLimit:
+    """FastAPI's own limit answers in plain text, which clients cannot read as an error."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        declared = int(Headers(scope=scope).get("content-length", 0))
+        received = 0
+
+        async def counting_receive() -> Message:
+            nonlocal received
+            _check_size(declared)
+            message = await receive()
+            received += len(message.get("body", b""))
+            _check_size(received)
+            return message
+
+        await self._app(scope, counting_receive, send)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less."
+        raise Failure(413, message, "request_too_large")

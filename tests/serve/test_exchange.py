@@ -1,0 +1,92 @@
+"""In one process, where a test can act at an exact model call."""
+
+import asyncio
+import json
+from contextlib import closing
+
+import pytest
+
+from pipeline import NumericalError
+from pipeline.runtime.stage import Stage
+from pipeline.serve.exchange import Exchange
+from pipeline.serve.formats import CompletionFormat
+from pipeline.serve.schemas import CompletionRequest
+from pipeline.serve.worker import Worker
+from tests.serve.running import PATIENCE
+
+
+class Client:
+    def __init__(self, llm, prompt, streaming):
+        self._llm = llm
+        self._request = CompletionRequest(prompt=prompt, stream=streaming)
+        self.sent = []
+
+    async def ask(self, worker):
+        self._loop, self._gone = asyncio.get_running_loop(), asyncio.Event()
+        form, streaming = CompletionFormat("tiny", self._request), self._request.stream
+        exchange = Exchange(worker, self._open, form, streaming=streaming, keep_alive=PATIENCE)
+        await exchange({"type": "http", "path": "/v1/completions"}, self._receive, self._send)
+
+    def leave(self):
+        self._loop.call_soon_threadsafe(self._gone.set)
+        self._cancel.wait(PATIENCE)
+
+    def _open(self, cancel):
+        self._cancel = cancel
+        prompt = self._request.prompt
+        return self._llm.stream(prompt, cancel=cancel, max_new_tokens=40, ignore_eos=True)
+
+    async def _receive(self):
+        await self._gone.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message):
+        self.sent.append(message)
+
+
+@pytest.fixture
+def at_third_call(llm, monkeypatch):
+    def install(action):
+        calls, run = [], Stage.run
+
+        def counted(*arguments):
+            calls.append(None)
+            if len(calls) == 3:
+                action()
+            return run(*arguments)
+
+        monkeypatch.setattr(Stage, "run", counted)
+        return calls
+
+    llm.reset()
+    return install
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("length", [2, 900], ids=["decode", "prefill"])
+def test_no_model_call_follows_a_disconnect(llm, at_third_call, streaming, length):
+    client = Client(llm, [5] * length, streaming)
+    calls = at_third_call(client.leave)
+
+    async def ask_and_drain():
+        with closing(Worker(0)) as worker:
+            await client.ask(worker)
+
+    asyncio.run(ask_and_drain())
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_failing_model_gives_an_error_and_the_next_request_works(llm, at_third_call, streaming):
+    def fail():
+        raise NumericalError("Not finite.")
+
+    at_third_call(fail)
+    unlucky, following = Client(llm, "Hello", streaming), Client(llm, "Hello", False)
+    with closing(Worker(0)) as worker:
+        for client in (unlucky, following):
+            asyncio.run(client.ask(worker))
+    assert unlucky.sent[0]["status"] == (200 if streaming else 500)
+    last = unlucky.sent[-1]["body"].rpartition(b"data: ")[2]
+    assert json.loads(last)["error"]["message"] == "Not finite."
+    assert json.loads(following.sent[-1]["body"])["usage"]["completion_tokens"] == 40

@@ -31,8 +31,8 @@ class KVLayout:
     tokens: int  # in the cache now
     window: int  # the one that the shapes and strides are for
     windows: tuple[int, ...]
-    prefill_rows: int
-    decode_rows: tuple[int, ...]
+    prefill_rows: tuple[int, ...]  # a wider model may serve long prompts
+    decode_rows: int
     weight_formats: tuple[str, ...]
 
 
@@ -62,7 +62,9 @@ def layout_of(runner: Runner) -> KVLayout:
         tokens=len(cache.tokens),
         window=cache.window,
         windows=shapes.windows,
-        prefill_rows=shapes.prefill_rows,
+        prefill_rows=tuple(
+            sorted({shapes.prefill_rows, shapes.widest_prefill(shapes.windows[-1])})
+        ),
         decode_rows=shapes.decode_rows,
         weight_formats=geometry.weight_formats,
     )

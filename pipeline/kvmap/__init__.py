@@ -1,0 +1,1 @@
+"""``python -m pipeline.kvmap``: what the KV cache holds and costs."""

@@ -1,0 +1,40 @@
+"""The report as JSON data. The tables and the plot show the same figures."""
+
+from dataclasses import asdict
+from typing import Any
+
+from pipeline import StaticLLMPipeline
+from pipeline.kvmap.ranges import measure
+from pipeline.kvmap.run import Run
+
+Report = dict[str, Any]
+
+ROLES = ("key", "value")
+
+
+def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
+    layout = llm.kv_layout()
+    per_token = layout.bytes_per_token
+    layers = [{"layer": index, **asdict(layer)} for index, layer in enumerate(layout.layers)]
+    report = {
+        "model": llm.name,
+        "device": llm.device,
+        "kv": layout.kv,
+        "weight_formats": layout.weight_formats,
+        "max_context": llm.max_context,
+        "prefill_rows": layout.prefill_rows,
+        "decode_rows": layout.decode_rows,
+        "bytes_per_token": per_token,
+        "windows": [{"tokens": window, "bytes": window * per_token} for window in layout.windows],
+        "window": layout.window,
+        "layers": layers,
+    }
+    if run:
+        for layer, pair in zip(layers, run.layers, strict=True):
+            for role, rows in zip(ROLES, pair, strict=True):
+                layer[role] = measure(rows, role, layout.kv)
+        report["tokens"] = len(run.token_ids)
+        report["copies"] = [
+            asdict(copy) | {"bytes": copy.tokens * per_token} for copy in run.copies
+        ]
+    return report

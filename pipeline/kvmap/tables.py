@@ -1,0 +1,122 @@
+"""The report as text."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any
+
+from pipeline.kvmap.ranges import OUTLIER_RATIO
+from pipeline.kvmap.report import ROLES, Report
+
+_CHANNELS_SHOWN = 6
+
+
+def as_text(report: Report) -> str:
+    sections = [_heading, _layers, _windows]
+    if "tokens" in report:
+        sections += [_ranges, _int8_summary, _copies]
+    return "\n\n".join(section(report) for section in sections)
+
+
+def _heading(report: Report) -> str:
+    prefill_rows = " or ".join(map(str, report["prefill_rows"]))
+    return (
+        f"{report['model']} on {report['device']}, {report['kv']} cache\n"
+        f"Weights: {', '.join(report['weight_formats'])}\n"
+        f"Tokens per call: {prefill_rows} in prefill, {report['decode_rows']} in decode"
+    )
+
+
+def _layers(report: Report) -> str:
+    return _table(
+        f"Layers, at a window of {report['window']:,} tokens",
+        ["Layer", "Tensor", "Type", "Shape", "Layout", "Strides (bytes)", "Sliding window"],
+        (
+            [
+                layer["layer"],
+                tensor["role"],
+                tensor["dtype"],
+                " x ".join(map(str, tensor["shape"])),
+                ", ".join(tensor["axes"]),
+                ", ".join(map(str, tensor["strides"])),
+                layer["sliding_window"] or "none",
+            ]
+            for layer in report["layers"]
+            for tensor in layer["tensors"]
+        ),
+    )
+
+
+def _windows(report: Report) -> str:
+    return _table(
+        f"{report['bytes_per_token']:,} bytes per token",
+        ["Window", "Total"],
+        ([f"{w['tokens']:,}", f"{w['bytes'] / 1e6:,.2f} MB"] for w in report["windows"]),
+    )
+
+
+def _ranges(report: Report) -> str:
+    return _table(
+        f"Measured on {report['tokens']:,} tokens. An outlier channel's RMS is over "
+        f"{OUTLIER_RATIO} times its head's median.",
+        ["Layer", "Head"]
+        + [f"{name} {column}" for name in "KV" for column in ("range", "int8 error", "outliers")],
+        (
+            [layer["layer"], head, *_head_cells(key), *_head_cells(value)]
+            for layer in report["layers"]
+            for head, (key, value) in enumerate(
+                zip(*(layer[role]["heads"] for role in ROLES), strict=True)
+            )
+        ),
+    )
+
+
+def _head_cells(head: dict[str, Any]) -> list[str]:
+    channels = head["outlier_channels"]
+    listed = ",".join(map(str, channels[:_CHANNELS_SHOWN])) or "-"
+    if len(channels) > _CHANNELS_SHOWN:
+        listed += f" and {len(channels) - _CHANNELS_SHOWN} more"
+    error = f"{head['int8_error']:.2%}" if "int8_error" in head else "-"
+    return [f"{head['min']:.3g} to {head['max']:.3g}", error, listed]
+
+
+def _int8_summary(report: Report) -> str:
+    if report["kv"] == "int8":
+        return "These values are already rounded to int8. To see the error, use --kv fp16."
+
+    def row(name: str, role: str, figure: str) -> list[str]:
+        errors = [layer[role][figure] for layer in report["layers"]]
+        worst = f"{max(errors):.2%} in layer {errors.index(max(errors))}"
+        return [name, f"{sum(errors) / len(errors):.2%}", worst]
+
+    return _table(
+        "The error that int8 would cause, as a share of the RMS",
+        ["Tensor", "Mean", "Worst"],
+        [
+            row("keys", "key", "int8_error"),
+            row("keys, if not rotated", "key", "int8_error_unrotated"),
+            row("values", "value", "int8_error"),
+        ],
+    )
+
+
+def _copies(report: Report) -> str:
+    alike = defaultdict(list)
+    for copy in report["copies"]:
+        alike[copy["kind"], copy["path"], copy["tokens"], copy["bytes"]].append(copy["seconds"])
+    return _table(
+        "Copies into the cache, each of every layer (--json lists them one by one)",
+        ["Kind", "Path", "Tokens", "Bytes", "Copies", "Median ms", "Longest ms"],
+        (
+            [kind, path, f"{tokens:,}", f"{size:,}", len(seconds)]
+            + [f"{pick(seconds) * 1e3:.3f}" for pick in (median, max)]
+            for (kind, path, tokens, size), seconds in alike.items()
+        ),
+    )
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join([title, *lines])

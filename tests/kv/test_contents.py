@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from pipeline import StaticLLMPipeline
+from pipeline.api.contents import contents_of
+from pipeline.graph.spec import CacheTensor
+from pipeline.runtime.cache import KVCache
+from tests.kv.helpers import STABLE_MODEL, cache_of, continuation, relative_error, some_tokens
+from tests.support.reference import reference_model
+
+
+@pytest.mark.parametrize(("family", "kv_heads"), [("gpt2", 4), ("opt", 4), ("llama", 2)])
+def test_the_cache_equals_past_key_values(tiny, family, kv_heads):
+    import torch
+
+    model, prompt = tiny(family), some_tokens(40)
+    for kv, tolerance in (("fp16", 2e-3), ("int8", 3e-2)):
+        llm = StaticLLMPipeline(model.ir, "CPU", kv=kv)
+        tokens = prompt + continuation(llm, prompt, tokens=4).token_ids[:-1]
+        with torch.no_grad():
+            output = reference_model(model.checkpoint)(torch.tensor([tokens]), use_cache=True)
+        for ours, theirs in zip(llm.kv_cache(), output.past_key_values.layers, strict=True):
+            for actual, expected in zip(ours, (theirs.keys, theirs.values), strict=True):
+                assert actual.shape == expected.shape == (1, kv_heads, 43, 16)
+                assert relative_error(actual, expected.numpy()) < tolerance
+
+
+@pytest.mark.parametrize("kv", ["fp16", "int8"])
+def test_the_arrays_are_read_only_and_stay_as_they_were(kv):
+    llm = StaticLLMPipeline(STABLE_MODEL, "CPU", kv=kv, max_context=128)
+    assert np.shape(llm.kv_cache()) == (2, 2, 1, 2, 0, 8)
+    before = cache_of(llm, some_tokens(128))  # a full window, where a slice needs no copy
+    layers = llm.kv_cache()
+    assert not any(array.flags.writeable for pair in layers for array in pair)
+    cache_of(llm, some_tokens(20, seed=1))
+    llm.reset()
+    llm.close()
+    np.testing.assert_array_equal(layers, before)
+
+
+def test_transposed_values_come_back_in_the_usual_order():
+    rows = np.arange(24, dtype=np.float16).reshape(1, 2, 4, 3)
+    tensors = [CacheTensor(0, role, 2, 3, "float16", role == "value") for role in ("key", "value")]
+    [(key, value)] = contents_of(KVCache(tensors, [rows, rows.swapaxes(2, 3).copy()], [5, 6]))
+    np.testing.assert_array_equal(key, rows[:, :, :2])
+    np.testing.assert_array_equal(value, key)

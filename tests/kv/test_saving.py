@@ -1,0 +1,239 @@
+import errno
+import json
+import os
+import shutil
+import stat
+import sys
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from pipeline import InvalidInput, Restored, StaticLLMPipeline, StorageError
+from pipeline.api import cache_file
+from tests.kv.helpers import FIXTURES, STABLE_MODEL, cache_of, continuation, some_tokens
+
+MESSAGES = [{"role": "user", "content": "é 中文 \ud83d \0"}, {"role": "assistant", "content": ""}]
+TOKENS, OTHER_TOKENS = some_tokens(40), some_tokens(30, seed=1)
+posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes and links")
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return StaticLLMPipeline(STABLE_MODEL, "CPU")
+
+
+@pytest.fixture
+def saved(llm, tmp_path):
+    """A file of TOKENS, while the pipeline has gone on to OTHER_TOKENS."""
+    cache_of(llm, TOKENS)
+    llm.save(path := tmp_path / "a chat é.safetensors", MESSAGES)
+    cache_of(llm, OTHER_TOKENS)
+    return path
+
+
+def assert_refused(llm, path, message, error=InvalidInput):
+    before = np.array(llm.kv_cache())
+    with pytest.raises(error, match=message):
+        llm.restore(path)
+    np.testing.assert_array_equal(llm.kv_cache(), before)
+
+
+def content(path):
+    with safe_open(path, "numpy") as file:
+        return file.metadata(), {name: file.get_tensor(name).copy() for name in file.keys()}  # noqa: SIM118
+
+
+@pytest.mark.parametrize("kv", ["fp16", "int8"])
+def test_it_continues_exactly_with_other_rows_and_windows(tiny, tmp_path, kv):
+    model, path = tiny("llama", weights="int8").ir, tmp_path / "chat"
+    original = StaticLLMPipeline(model, "CPU", kv=kv)
+    edge = original.kv_layout().windows[0]
+    prompt = some_tokens(edge - 11)
+    prompt += continuation(original, prompt).token_ids
+    original.save(path, MESSAGES)
+    expected = continuation(original, [*prompt, 7, 8], tokens=12)
+
+    other = StaticLLMPipeline(
+        model, "CPU", kv=kv, prefill_rows=5, decode_rows=3, max_context=edge + 200
+    )
+    cache_of(other, some_tokens(edge + 150, seed=2))  # a larger window, full of other rows
+    assert other.restore(path) == Restored(prompt[:-1], MESSAGES, True, None)
+    reply = continuation(other, [*prompt, 7, 8], tokens=12)
+    assert reply.cached_tokens == len(prompt) - 1
+    assert reply.logprobs == expected.logprobs
+
+
+def test_the_rope_regime_is_kept(tiny, tmp_path):
+    llm = StaticLLMPipeline(tiny("phi4-mini").ir, "CPU")
+    long = some_tokens(120)  # the switch is at 96
+    cache_of(llm, long)
+    llm.save(tmp_path / "long")
+    expected = continuation(llm, [*long, 7])
+    for prompt, cached in (([*long, 7], 120), (long[:50], 0)):
+        cache_of(llm, some_tokens(10, seed=1))
+        llm.restore(tmp_path / "long")
+        reply = continuation(llm, prompt)
+        assert reply.cached_tokens == cached
+        assert (reply.logprobs == expected.logprobs) == bool(cached)
+
+
+def test_a_version_1_file_opens_whole_and_is_used(llm):
+    reference = np.load(STABLE_MODEL / "reference.npz")
+    tokens = reference["token_ids"].tolist()
+    llm.reset()
+    restored = llm.restore(FIXTURES / "conversation-v1.safetensors")
+    messages = [{"role": "user", "content": "Grüß dich"}, {"role": "assistant", "content": "你好"}]
+    assert restored == Restored(tokens[:24], messages, True, None)
+
+    reply = continuation(llm, tokens[:25], tokens=1)
+    assert reply.cached_tokens == 24
+    logits = reference["logits"][24]
+    expected = logits - np.logaddexp.reduce(logits)
+    assert reply.token_ids == [logits.argmax()]
+    for candidate in reply.logprobs[0].top:
+        assert candidate.logprob == pytest.approx(expected[candidate.token_id], abs=0.03)
+    restored_rows = np.array(llm.kv_cache())
+    llm.reset()
+    np.testing.assert_allclose(restored_rows, cache_of(llm, tokens[:25]), atol=0.01, rtol=0.01)
+
+
+def test_an_empty_cache_can_be_saved(llm, saved):
+    llm.reset()
+    llm.save(saved, [])
+    cache_of(llm, TOKENS)
+    assert llm.restore(saved) == Restored([], [], True, None)
+    assert continuation(llm, TOKENS).cached_tokens == 0
+
+
+def test_only_used_rows_are_stored(llm, saved):
+    assert 0 < saved.stat().st_size - len(TOKENS) * llm.kv_layout().bytes_per_token < 2000
+
+
+def other_weights(folder):
+    weights = np.memmap(folder / "openvino_model.bin", np.uint8, "r+")
+    weights[len(weights) // 8 * 4] ^= 1
+    weights.flush()
+
+
+def other_config(folder):
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 5.0}), "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "reason"),
+    [
+        (other_weights, {}, "other weights"),
+        (other_config, {}, "config.json"),
+        (None, {"kv": "int8"}, "its type is fp16, and this pipeline's is int8"),
+        (None, {"properties": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}}, "compile properties"),
+        (None, {"max_context": 39}, "40 tokens, and max_context is 39"),
+        (None, {"max_context": 40, "properties": {"INFERENCE_NUM_THREADS": 1}}, None),
+    ],
+)
+def test_a_cache_is_used_only_where_it_is_valid(saved, tmp_path, change, options, reason):
+    folder = shutil.copytree(STABLE_MODEL, tmp_path / "elsewhere")
+    if change:
+        change(folder)
+    llm = StaticLLMPipeline(folder, "CPU", **options)
+    restored = llm.restore(saved)
+    assert (restored.token_ids, restored.messages) == (TOKENS, MESSAGES)
+    assert restored.cache_used == (reason is None)
+    assert restored.reason is None if reason is None else reason in restored.reason
+    assert llm.kv_layout().tokens == (0 if reason else len(TOKENS))
+
+
+def test_a_cache_from_another_graph_form_is_not_used(llm, saved):
+    metadata, tensors = cache_file.read(saved)
+    identity = json.loads(metadata["identity"]) | {"form": "another"}
+    cache_file.write(saved, metadata | {"identity": json.dumps(identity)}, tensors)
+    assert "form of the graph" in llm.restore(saved).reason
+    assert continuation(llm, OTHER_TOKENS).cached_tokens == len(OTHER_TOKENS) - 1
+
+
+def test_every_truncation_and_flipped_bit_is_refused(llm, saved):
+    whole = saved.read_bytes()
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for at in [*range(header), *range(header, len(whole), 37), len(whole) - 1]:
+        saved.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert_refused(llm, saved, "damaged|not a saved conversation|format version")
+    for changed in (b"", whole[:5], whole[: header - 9], whole[:header], whole[:-1], whole + b"\0"):
+        saved.write_bytes(changed)
+        assert_refused(llm, saved, "truncated or damaged")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda metadata, tensors: metadata.update(version="2"), "version 2.*upgrade"),
+        (lambda metadata, tensors: metadata.update(long_rope="true"), "altered"),
+        (lambda metadata, tensors: metadata.pop("checksum"), "altered"),
+        (lambda metadata, tensors: metadata.clear(), "not a saved conversation"),
+        (lambda metadata, tensors: tensors.pop("messages"), "altered"),
+        (lambda metadata, tensors: tensors.update(tokens=tensors["tokens"][:-1]), "altered"),
+    ],
+)
+def test_a_rewritten_file_is_refused(llm, saved, change, message):
+    metadata, tensors = content(saved)
+    change(metadata, tensors)
+    save_file(tensors, saved, metadata or None)
+    assert_refused(llm, saved, message)
+
+
+def test_rows_that_do_not_match_the_tokens_are_refused(llm, saved):
+    metadata, tensors = cache_file.read(saved)
+    cache_file.write(saved, metadata, tensors | {"tokens": tensors["tokens"][:-1]})
+    assert_refused(llm, saved, "altered")
+
+
+def test_paths_that_hold_no_conversation(llm, tmp_path):
+    assert_refused(llm, tmp_path / "missing", "Cannot read .*missing", StorageError)
+    assert_refused(llm, tmp_path, "not a file")
+    assert_refused(llm, None, "not a file's path")
+    assert_refused(llm, STABLE_MODEL / "reference.npz", "not a saved conversation")
+
+
+@posix
+def test_only_the_owner_can_read_it_and_a_link_is_followed(llm, saved, tmp_path):
+    saved.chmod(0o666)
+    (link := tmp_path / "link").symlink_to(saved)
+    llm.save(link)
+    assert link.is_symlink()
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o600
+    assert llm.restore(saved) == Restored(OTHER_TOKENS, None, True, None)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(llm, saved, monkeypatch):
+    def fill_the_disk(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(cache_file, "save_file", fill_the_disk)
+    with pytest.raises(StorageError, match="No space"):
+        llm.save(saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_saving_never_replaces_another_kind_of_file(llm, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine", "utf-8")
+    save_file({"weight": np.ones(3)}, tmp_path / "model.safetensors")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in (*before, tmp_path):
+        with pytest.raises(InvalidInput, match="exists and is not a saved conversation"):
+            llm.save(path)
+    with pytest.raises(StorageError, match="folder that exists"):
+        llm.save(tmp_path / "missing" / "chat")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "messages", ["hello", ["hello"], [{"content": b"x"}], [{1: "x"}], [{"n": float("nan")}]]
+)
+def test_messages_that_would_not_come_back_are_refused(llm, tmp_path, messages):
+    with pytest.raises(InvalidInput, match="JSON data"):
+        llm.save(tmp_path / "chat", messages)
+    assert not list(tmp_path.iterdir())

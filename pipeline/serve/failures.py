@@ -88,6 +88,8 @@ def _invalid_body(error: RequestValidationError) -> Failure:
     path = first["loc"][1:]
     if first["type"] == "json_invalid":
         return Failure(400, f"The body is not JSON: {first['ctx']['error']}.", "invalid_json")
+    if not path and first["type"] == "too_long":
+        return Failure(400, f"{first['msg']}.", "invalid_value")
     if not path:
         message = "The body must be a JSON object, sent with Content-Type: application/json."
         return Failure(400, message, "invalid_json")

@@ -14,6 +14,10 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+# Bodies are checked on the event loop, which must not stall.
+MAX_MESSAGES = 10_000
+MAX_FIELDS = 256
+
 Object = dict[str, Any]
 
 
@@ -43,6 +47,7 @@ def _expecting(wanted: str) -> WrapValidator:
 Objects = Annotated[list[Object], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 TokenLimit = Annotated[int, Field(ge=1, lt=2**63)]
 
 
@@ -54,9 +59,11 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
+        if not isinstance(fields, dict):
+            return fields
+        if len(fields) > MAX_FIELDS:
+            raise PydanticCustomError("too_long", f"At most {MAX_FIELDS} fields are allowed")
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class ChatMessage(Body):
@@ -124,7 +131,7 @@ class GenerationRequest(Sampling, Labels):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     stop: Annotated[str | Strings, _expecting("a string or a list of strings")] = []
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = {}
+    logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     n: Annotated[int, _only(1)] = 1
 
@@ -136,7 +143,9 @@ class ChatRequest(GenerationRequest):
         }
     )
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[
+        list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    ]
     logprobs: bool = False
     top_logprobs: int = 0
     tools: Objects = []

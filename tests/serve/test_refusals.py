@@ -66,6 +66,8 @@ def test_what_cannot_change_the_answer_is_accepted(server, fields):
         ({"stop": ["x"] * 65}, "at most 64"),
         ({"messages": None}, "messages is required"),
         ({"messages": []}, "messages"),
+        ({"messages": CHAT * 10_001}, "at most 10000"),
+        (dict.fromkeys(map(str, range(256))), "At most 256"),
         ({"messages": [{"role": "narrator", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),

@@ -1,5 +1,6 @@
 """Chat in the terminal, or give one reply to a prompt."""
 
+import logging
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +10,7 @@ from pipeline.chat.arguments import generation_options, parse_arguments
 from pipeline.chat.display import Display
 from pipeline.chat.session import Session
 from pipeline.cli import open_pipeline, run_command
-from pipeline.documents import STANDARD_INPUT, as_message, read_text
+from pipeline.documents import STANDARD_INPUT, as_message, is_input_redirected, read_text
 
 
 def main() -> None:
@@ -17,12 +18,16 @@ def main() -> None:
     options = generation_options(args)
     documents = [as_message(path) for path in args.file]
     question = args.prompt
-    if question is None and STANDARD_INPUT in args.file:
+    if question is None and (STANDARD_INPUT in args.file or sys.stdin is None):
         question = ""
     elif question is None and not sys.stdin.isatty():
         question = read_text(STANDARD_INPUT).removesuffix("\n")
 
     display = Display()
+    for handler in logging.getLogger("pipeline").handlers:
+        handler.addFilter(display.make_way)
+    if args.prompt is not None and not args.file and is_input_redirected():
+        display.note("With --prompt, standard input is not read. To include it, add: --file -")
     with closing(open_pipeline(args)) as llm:
         display.note(f"{llm.name} on {llm.device}, with a context of {llm.max_context:,} tokens.")
         if kvcopy.backend() != "native":

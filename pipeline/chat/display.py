@@ -1,5 +1,6 @@
 """The chat's output. Replies go to standard output, and everything else to standard error."""
 
+import logging
 import os
 import sys
 from typing import TextIO
@@ -42,6 +43,12 @@ class Display:
         elif tenths != self._tenths_shown:
             print(line, file=sys.stderr, flush=True)
         self._tenths_shown = tenths
+
+    def make_way(self, record: logging.LogRecord) -> bool:
+        """A logging filter that gives a status line a line of its own, and spares a piped reply."""
+        if sys.stdout.isatty() or self._open_line is not sys.stdout:
+            self.end_line()
+        return True
 
     def end_line(self) -> None:
         if self._progress_width:

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.application import create_app_session
-from prompt_toolkit.completion import NestedCompleter, PathCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import patch_stdout
@@ -14,7 +15,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 
 class LineEditor:
-    def __init__(self, commands: Iterable[str], path_commands: Iterable[str]) -> None:
+    def __init__(self, commands: Collection[str], path_commands: Collection[str]) -> None:
         # Only menus need the cursor's position, and a terminal that never answers delays input.
         os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
         keys = KeyBindings()
@@ -23,19 +24,30 @@ class LineEditor:
         def new_line(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
 
-        paths = dict.fromkeys(path_commands, PathCompleter(expanduser=True))
-        self._output = create_output(sys.stderr)
         self._session: PromptSession[str] = PromptSession(
             ">>> ",
             prompt_continuation="... ",
             key_bindings=keys,
-            completer=NestedCompleter({name: paths.get(name) for name in commands}),
+            completer=_CommandCompleter(commands, path_commands),
             complete_style=CompleteStyle.READLINE_LIKE,
             complete_while_typing=False,
-            output=self._output,
+            output=None if sys.stdout.isatty() else create_output(sys.stderr),
         )
 
     def read(self) -> str:
         """One message, with any pasted line breaks. Status lines appear above it meanwhile."""
-        with create_app_session(output=self._output), patch_stdout():
+        with patch_stdout() if sys.stdout.isatty() else nullcontext():
             return self._session.prompt(handle_sigint=False)
+
+
+class _CommandCompleter(Completer):
+    def __init__(self, commands: Collection[str], path_commands: Collection[str]) -> None:
+        self._commands = commands
+        self._path_commands = path_commands
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        word, space, rest = document.text_before_cursor.partition(" ")
+        if not space:
+            yield from (Completion(c, -len(word)) for c in self._commands if c.startswith(word))
+        elif word in self._path_commands:
+            yield from PathCompleter(expanduser=True).get_completions(Document(rest), event)

@@ -38,6 +38,8 @@ class Session:
                 "This model has no chat template, so it continues your text instead of answering "
                 f"it, for up to {limit:,} tokens (--max-new-tokens)."
             )
+        # A schema or a system prompt that the model cannot take is refused before anyone types.
+        llm.stream(self._prompt(self._chat.with_texts(".")), **self._options).close()
         if "template_args" in options and not self._has_thinking_switch():
             display.note("This model has no thinking switch: --think and --no-think do nothing.")
 

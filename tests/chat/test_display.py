@@ -13,6 +13,14 @@ def test_only_the_answer_goes_to_standard_output(capsys):
     assert capsys.readouterr() == ("\\u001b]0;title\\u0007a\n\t\\u009b\n", "hm\\u001b\ndone\n")
 
 
+def test_a_status_line_does_not_break_a_piped_reply(capsys):
+    display = Display()
+    for piece in (Piece(reasoning="hm"), Piece(text="a"), Piece(text="b")):
+        display.piece(piece)
+        assert display.make_way(None)
+    assert capsys.readouterr() == ("ab", "hm\n")
+
+
 def test_escaping_keeps_the_meaning_of_json():
     document = '{"a":\r\n"\x7f\x9b é"}'
     assert json.loads(printable(document)) == json.loads(document)

@@ -16,6 +16,7 @@ def test_standard_output_holds_the_reply_alone(model, expected):
     assert (result.returncode, result.stdout) == (0, line(expected("Hello", system="Be brief")))
     assert "on CPU, with a context of 1,024 tokens" in result.stderr
     assert "copy_to fallback" in result.stderr
+    assert "standard input is not read" in result.stderr
 
 
 def test_piped_input_is_one_message_whatever_the_locale(model, expected):
@@ -68,6 +69,7 @@ def test_a_base_model_continues_the_text(with_template):
     [
         (["--model", os.curdir], "config.json"),
         (["--temperature", "-1"], "temperature"),
+        (["--logit-bias", "99999=1", "--prompt", ""], "logit_bias"),
         (["--file", "absent.txt"], "absent.txt"),
         (["--json-schema", __file__], "not valid JSON"),
         (["--prompt", "zq " * 600], "context holds 1,024"),

@@ -8,8 +8,10 @@ from tests.chat.commands import THINKING_TEMPLATE, command
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 
-# The line editor turns bracketed paste on while it reads, and off when it is done.
-READING, READ = "\x1b[?2004h", "\x1b[?2004l"
+# The line editor turns bracketed paste on as it draws its prompt. It turns it off to show a status
+# line, and also when it is done with the input: then, right after a line break.
+READING = "\x1b[?2004h"
+READ = r"\r\r\n(?:\x1b\[[?\d;]*[a-zA-Z])*?\x1b\[\?2004l"
 
 
 class Chat:
@@ -26,7 +28,7 @@ class Chat:
 
     def enter(self, keys):
         self.process.send(keys + "\r")
-        self.process.expect_exact(READ)
+        self.process.expect(READ)
 
     def say(self, keys):
         self.enter(keys)
@@ -71,7 +73,7 @@ def test_turns_and_commands(start, model, expected):
     assert chat.stats()[2] >= first_prompt
     assert second in chat.say("/retry")
     assert chat.stats()[0] == 2
-    assert "/save PATH" in chat.say("/help")
+    assert "/save PATH" in chat.say("/he\t")
     assert "Unknown command" in chat.say("/clera")
     assert "needs a file" in chat.say("/save")
     chat.say("/clear")
@@ -88,13 +90,15 @@ def test_editing_and_pasting(start, model, expected):
     pasted = "\x1b[200~/exit\r\tcafé 你好\x1b[201~"
     assert expected("/exit\n\tcafé 你好\nend") in chat.say(f"{pasted}{alt_enter}end")
     chat.process.send("never sent\x03")
+    chat.process.expect(READ)
     assert "/exit" in chat.output()
     assert chat.stats()[0] == 1
     assert chat.leave("\x04") == 0
 
 
 def test_ctrl_c_stops_a_real_reply_and_keeps_the_chat(start, smollm):
-    chat = start(smollm.ir, "--max-new-tokens", 4000, "--ignore-eos")
+    one_shape = ["--max-context", 256, "--prefill-rows", 4, "--decode-rows", 4]
+    chat = start(smollm.ir, *one_shape, "--max-new-tokens", 256, "--ignore-eos")
     chat.enter("What is the capital of France?")
     chat.process.expect_exact("Paris")
     chat.process.sendintr()

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from pipeline.api.stream import Stream
 from pipeline.decoding.drafts import Drafter
 from pipeline.decoding.loop import Generation
 from pipeline.decoding.options import Options
+from pipeline.decoding.phrases import Phrases
 from pipeline.decoding.request import Prompt, Requests
 from pipeline.errors import ContextOverflow, NumericalError, PipelineBusy, PipelineError
 from pipeline.graph.spec import CacheType
@@ -66,7 +68,8 @@ class StaticLLMPipeline:
         self._runner: Runner | None = runner
         self._tokenizer = Tokenizer(self._files, setup.store)
         self._requests = Requests(self._files, self._tokenizer)
-        self._drafter = Drafter() if speculate else None
+        self._phrases = cache(partial(Phrases.of, self._files, self._tokenizer, setup.store))
+        self._drafter = Drafter(self._phrases) if speculate else None
         self._lock = threading.RLock()
         self._waiting: set[int] = set()  # threads that want the model
         self._streaming: tuple[weakref.ref[Stream], int] | None = None
@@ -164,7 +167,7 @@ class StaticLLMPipeline:
         """Forgets the cached tokens, and all else that was learned from them."""
         with self._model() as runner:
             runner.reset()
-            self._drafter = Drafter() if self._drafter else None
+            self._drafter = Drafter(self._phrases) if self._drafter else None
 
     def close(self) -> None:
         """Frees the compiled models and the cache."""

@@ -8,14 +8,14 @@ from threading import Event
 
 import numpy as np
 
-from pipeline.decoding.drafts import Drafter, Guess
+from pipeline.decoding.drafts import Drafter
+from pipeline.decoding.phrases import Guess
 from pipeline.decoding.request import Request
 from pipeline.errors import Cancelled, NumericalError
 from pipeline.reply import Piece, Reply
 from pipeline.runtime.runner import Progress, Runner
-from pipeline.runtime.shapes import Shapes
 
-_LONGEST_DRAFT = 15
+_LONGEST_DRAFT = 31
 
 
 class Generation:
@@ -27,6 +27,7 @@ class Generation:
         self._cancel = cancel
         self._context = list(request.prompt_ids)
         self._cached_tokens = 0
+        self._drafter: Drafter | None = None  # set while it is following this reply
         self._seconds: list[float] = []  # of each step
         self.reply: Reply | None = None
 
@@ -39,12 +40,14 @@ class Generation:
         draft: list[int] = []
         outputs: Iterable[np.ndarray]
         if self._seconds and runner.holds(context):
-            room = min(allowed - 1, runner.draft_room(), _LONGEST_DRAFT)
+            costs = runner.decode_costs()
+            room = min(allowed - 1, runner.draft_room(), max(costs) - 1, _LONGEST_DRAFT)
             guesses = self._guesses(drafter, room) if drafter else []
-            rows = _best_rows(guesses, runner.shapes)
+            rows = _best_rows(guesses, costs)
             draft = [token for token, _ in guesses[: rows - 1]]
             outputs = runner.decode([context[-1], *draft], rows)
         else:
+            self._drafter = None
             cached = runner.reuse(context, allowed - 1)
             self._cached_tokens = self._cached_tokens if self._seconds else cached
             outputs = [runner.prefill(context, self._progress, allowed - 1)]
@@ -57,6 +60,8 @@ class Generation:
                 runner.reset()
                 raise
             context.append(token)
+            if self._drafter:
+                self._drafter.append(token)
             pieces.append(writer.push(token, logits))
             if token != drafted or sampler.finished or writer.stopped:
                 break
@@ -76,7 +81,9 @@ class Generation:
     def _guesses(self, drafter: Drafter, room: int) -> list[Guess]:
         if forced := self._request.sampler.forced():
             return [(token, 1.0) for token in forced[:room]]
-        drafter.start(self._context)
+        if self._drafter is not drafter:  # only now, so that the first token does not wait
+            drafter.start(self._context)
+            self._drafter = drafter
         return drafter.guesses(room)
 
     def _progress(self, done: int, total: int) -> None:
@@ -107,8 +114,7 @@ class Generation:
         )
 
 
-def _best_rows(guesses: list[Guess], shapes: Shapes) -> int:
+def _best_rows(guesses: list[Guess], costs: dict[int, float]) -> int:
     """The model that is expected to give the most tokens for its time."""
-    choices = (shapes.decode_rows, shapes.prefill_rows)
     survival = list(accumulate((chance for _, chance in guesses), mul))
-    return max(choices, key=lambda n: (1 + sum(survival[: n - 1])) / shapes.cost(n))
+    return max(costs, key=lambda rows: (1 + sum(survival[: rows - 1])) / costs[rows])

@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import floats, parameter, reshape, result
+from pipeline.graph.nodes import floats, parameter, reshape, result, times
 from pipeline.graph.spec import (
     CacheTensor,
     CacheType,
@@ -106,9 +106,9 @@ def _round_to_fp16(value: ov.Node) -> ov.Node:
     The CPU plugin removes a conversion to fp16 and back, so this adds and removes a multiple that
     pushes all but 11 bits out of an f32, then rounds to the spacing of fp16's subnormal numbers.
     """
-    larger = ops.add(ops.multiply(value, floats(2**13)), value)
-    top_bits = ops.subtract(ops.multiply(larger, floats(2.0**-13)), value)  # scaled by 2**-13
-    units = ops.round(ops.multiply(top_bits, floats(2.0**37)), "half_to_even")
+    larger = ops.add(times(value, 2**13), value)
+    top_bits = ops.add(times(larger, -(2.0**-13)), value)  # times -(2**-13)
+    units = ops.round(ops.multiply(top_bits, floats(-(2.0**37))), "half_to_even")
     return ops.multiply(units, floats(2.0**-24))
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import floats, redirect, reshape
+from pipeline.errors import NumericalError
+from pipeline.graph.nodes import floats, of_type, redirect, reshape, times
 from pipeline.graph.weights import Projection
 
 _FORMATS = ("int8 symmetric per channel", "int8 asymmetric per channel")
@@ -44,7 +45,7 @@ def use_integer_arithmetic(projections: list[Projection]) -> None:
         widths = [len(matrix) for matrix in matrices]
         parts = [product]
         if len(group) > 1:
-            parts = ops.variadic_split(product, np.int32(3), widths).outputs()
+            parts = ops.variadic_split(product, np.int32(2), widths).outputs()
         ones = [1] * (activation.get_partial_shape().rank.get_length() - 2)
         for projection, part, width in zip(group, parts, widths, strict=True):
             redirect(projection.node, reshape(part, *ones, -1, width))
@@ -60,6 +61,15 @@ def decompress_after_lookup(tables: list[Projection]) -> None:
                 for part in (table.stored, floats(table.scale.get_data()), _zero_points(table))
             )
             redirect(table.node, ops.multiply(ops.subtract(rows, zero_points), scales))
+
+
+def check_finite(model: ov.Model) -> None:
+    """Digits cannot carry a NaN, so damaged weights would give text rather than an error."""
+    for node in of_type(model.get_ordered_ops(), "Constant"):
+        if node.get_element_type().is_real() and not np.isfinite(node.get_data()).all():
+            raise NumericalError(
+                f"The model's '{node.get_friendly_name()}' is not finite. Get the model again."
+            )
 
 
 def _zero_points(weights: Projection) -> np.ndarray:
@@ -83,9 +93,8 @@ def _multiply(
     activation: ov.Output, matrix: np.ndarray, scales: np.ndarray, zero_points: np.ndarray
 ) -> ov.Node:
     outputs, width = matrix.shape
-    # Axis 1 stays 1 wherever it can, or the plugin reorders these tensors to blocked layouts.
-    rows = reshape(activation, 1, 1, -1, width)
-    largest = ops.add(ops.reduce_max(ops.abs(rows), np.int32(3), keep_dims=True), floats(1e-30))
+    rows = reshape(activation, 1, -1, width)
+    largest = ops.add(ops.reduce_max(ops.abs(rows), np.int32(2), keep_dims=True), floats(1e-30))
     digits = _digits(ops.divide(rows, largest))
     pixels = ops.transpose(reshape(digits, 1, 1, -1, width), [0, 3, 1, 2])
 
@@ -96,21 +105,21 @@ def _multiply(
     offset_share = _OFFSET * matrix.sum(axis=1, dtype=np.int64) * units
     sums = ops.add(sums, floats(-offset_share.reshape(1, outputs, 1, 1)))
 
-    sums = reshape(ops.transpose(sums, [0, 2, 3, 1]), 2, 1, -1, outputs)
+    sums = reshape(ops.transpose(sums, [0, 2, 3, 1]), 2, -1, outputs)
     high, low = ops.split(sums, np.int32(0), 2).outputs()
-    product = ops.multiply(ops.add(ops.multiply(high, floats(_BASE)), low), largest)
+    product = ops.multiply(ops.add(times(high, _BASE), low), largest)
     if zero_points.any():
-        row_sums = ops.reduce_sum(rows, np.int32(3), keep_dims=True)
+        row_sums = ops.reduce_sum(rows, np.int32(2), keep_dims=True)
         product = ops.subtract(product, ops.multiply(row_sums, floats(zero_points * scales)))
     return product
 
 
 def _digits(fractions: ov.Node) -> ov.Node:
-    """From ``[1, 1, rows, width]`` within +-1 to bytes ``[2, 1, rows, width]``, high then low.
+    """From ``[1, rows, width]`` within +-1 to bytes ``[2, rows, width]``, high then low.
 
     Each step reads only the one before, so the plugin fuses them into one kernel.
     """
     numbers = ops.add(ops.multiply(fractions, floats(_LARGEST)), floats(_ZERO + 0.5))
-    shifted = ops.floor(ops.multiply(numbers, floats(np.reshape([1 / _BASE, 1], (2, 1, 1, 1)))))
+    shifted = ops.floor(ops.multiply(numbers, floats(np.reshape([1 / _BASE, 1], (2, 1, 1)))))
     digits = ops.floor_mod(shifted, floats(_BASE))
     return ops.fake_quantize(digits, floats(0), floats(255), floats(0), floats(255), 256)

@@ -82,6 +82,8 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
     body, head = model_of(outputs, "body"), model_of([logits], "head")
     for part in (body, head):
         _copy_runtime_options(model, part)
+        if geometry.integer_projections:
+            integer.check_finite(part)
     return Rewritten(body, head, geometry)
 
 

@@ -72,6 +72,14 @@ class Runner:
         switch = self.graphs.geometry.rope_switch
         return (min(end, switch) if switch and length <= switch else end) - length
 
+    def decode_costs(self) -> dict[int, float]:
+        """The rows of each model that can check drafts, and the relative time of a call to it."""
+        choices = (self.shapes.decode_rows, self.shapes.prefill_rows)
+        timed = {rows: self.stages.seconds(rows, self.cache.window) for rows in choices}
+        if self.shapes.follow_timings and all(timed.values()):
+            return timed
+        return {rows: self.shapes.cost(rows) for rows in choices}
+
     def decode(self, tokens: Sequence[int], rows: int) -> Iterator[np.ndarray]:
         """Runs a token and its drafts in one call, and yields the logits that follow each.
 

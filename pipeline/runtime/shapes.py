@@ -26,6 +26,8 @@ class Shapes:
     max_context: int
     spare_stages: float  # that may stay in memory beyond those of one window
     overhead: float
+    # The clock may choose between models only where the choice cannot change a reply.
+    follow_timings: bool
 
     def rows_at(self, window: int) -> list[int]:
         """The tokens per call of each compiled model that ``window`` has, narrowest first."""
@@ -69,6 +71,7 @@ def choose_shapes(
     speculate: bool,
 ) -> Shapes:
     geometry, defaults = graphs.geometry, profile.rows(graphs.geometry)
+    follow_timings = profile.form.scatter and not (decode_rows or prefill_rows)
     decode_rows = decode_rows or (defaults.decode if speculate else defaults.plain)
     bulk_rows = None if prefill_rows else defaults.bulk
     prefill_rows = prefill_rows or defaults.prefill
@@ -92,6 +95,7 @@ def choose_shapes(
         max_context=limit,
         spare_stages=inf if profile.shares_weights else _SPARE_BYTES // geometry.weight_bytes,
         overhead=defaults.overhead,
+        follow_timings=follow_timings,
     )
 
 

@@ -1,5 +1,7 @@
 """One compiled model with its tensors: the only place that calls a device."""
 
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -28,12 +30,14 @@ class Stage:
         self._hidden = request.get_tensor(HIDDEN).data[0]
         self._new_rows = [request.get_tensor(t.output_name).data for t in graphs.cache_tensors]
         self._bound: tuple[KVCache, kvcopy.Plan] | None = None
+        self.timings: deque[float] = deque(maxlen=8)  # of the latest calls, in seconds
 
     def run(self, cache: KVCache, tokens: Sequence[int], length: int) -> np.ndarray:
         """Returns the hidden states of ``tokens``, which follow the cached ones. Commits nothing.
 
         ``length`` is that of the whole sequence, for RoPE factors that depend on it.
         """
+        self._request.wait()  # Ctrl-C may have left the last call running
         if self._bound is None or self._bound[0] is not cache:
             self._bind(cache)
         start, count = len(cache.tokens), len(tokens)
@@ -45,7 +49,11 @@ class Stage:
             self._length[0] = length
         for sliding_window, mask in self._masks.items():
             self._fill_mask(mask, sliding_window, start, count, cache.window)
-        self._request.infer(share_outputs=True)
+        # infer() would wrap every output in a new array, which takes 4% of a step.
+        began = time.perf_counter()
+        self._request.start_async()
+        self._request.wait()
+        self.timings.append(time.perf_counter() - began)
         return self._hidden[:count]
 
     def commit(self, tokens: Sequence[int], first_row: int = 0) -> None:

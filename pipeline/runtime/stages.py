@@ -26,6 +26,11 @@ class Stages:
     def loaded_rows(self, window: int) -> list[int]:
         return [shape.rows for shape in self._loaded if shape.window == window]
 
+    def seconds(self, rows: int, window: int) -> float:
+        """What a call has lately taken at best, or 0 if there has been none."""
+        stage = self._loaded.get(Shape(rows, window))
+        return min(stage.timings, default=0) if stage else 0
+
     def get(self, rows: int, window: int) -> Stage:
         shape = Shape(rows, window)
         stage = self._loaded.pop(shape, None)

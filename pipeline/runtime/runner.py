@@ -15,6 +15,8 @@ from pipeline.runtime.stages import Stages
 Progress = Callable[[int, int], None]
 
 _REPLY_ROOM = 32  # a window that a reply leaves at once is not worth loading
+_TURN_ROOM = 128  # better to move up while the user types than in the middle of a reply
+_OVERSIZE_CALLS = 300  # in too large a window, these waste about what a change of window costs
 
 
 class Runner:
@@ -28,6 +30,7 @@ class Runner:
         self.shapes = shapes
         self.stages = Stages(compiler, graphs, shapes)
         self._shelf = shelf
+        self._oversize_calls = 0
         self.cache = self._new_cache(shapes.windows[0])
 
     def holds(self, tokens: list[int]) -> bool:
@@ -88,6 +91,8 @@ class Runner:
         length = len(self.cache.tokens) + 1
         if length > self.cache.window:
             self._grow(self.shapes.window_for(length))
+        oversize = self.cache.window > self.shapes.window_for(length)
+        self._oversize_calls = self._oversize_calls + 1 if oversize else 0
         stage = self.stages.get(rows, self.cache.window)
         hidden = stage.run(self.cache, tokens, length)
         for row, logits in enumerate(self.stages.head.logits(hidden)):
@@ -105,11 +110,14 @@ class Runner:
             yield from self.stages.head.logits(hidden)
 
     def prepare(self, length: int, wanted: Callable[[], bool] = lambda: True) -> None:
-        """Loads the models that a sequence of about ``length`` tokens will use, while wanted."""
-        slots = min(length + _REPLY_ROOM, self.shapes.max_context)
-        window = self._starting_window(min(length, len(self.cache.tokens)), slots)
+        """Moves to the window for a turn after ``length`` tokens, and loads its models."""
+        shapes, cached = self.shapes, len(self.cache.tokens)
+        slots = min(max(length, cached) + _TURN_ROOM, shapes.max_context)
+        window = shapes.prefill_window(cached, slots)
+        self._move(self.cache, cached, window)
         _ = self.stages.head
-        for rows in self.shapes.rows_at(window):
+        usual = [shapes.prefill_rows, shapes.decode_rows]
+        for rows in (shapes.prefill_call(max(length - cached, 1), window, usual), *usual):
             if wanted():
                 self.stages.get(rows, window)
 
@@ -136,10 +144,9 @@ class Runner:
 
     def _starting_window(self, cached: int, slots: int) -> int:
         window, current = self.shapes.prefill_window(cached, slots), self.cache.window
-        # A loaded window that is somewhat too large costs less than loading the right one.
-        if window < current <= 2 * window and not self.stages.loaded_rows(window):
-            return current if self.stages.loaded_rows(current) else window
-        return window
+        loaded = self.stages.loaded_rows(current) and not self.stages.loaded_rows(window)
+        tolerable = window < current <= 2 * window and self._oversize_calls < _OVERSIZE_CALLS
+        return current if loaded and tolerable else window
 
     def _grow(self, window: int) -> None:
         self._move(self.cache, len(self.cache.tokens), window)

@@ -14,6 +14,10 @@ from pipeline.text.template import ChatTemplate, TemplateArgs
 from pipeline.text.tool_formats import TOOLS_SLOT, ToolFormat, format_for
 from pipeline.text.tools import Tool
 
+# Given a bare or tagged result, SmolLM2-1.7B-Instruct repeats its call instead of answering.
+_RESULT = "The function returned:\n{}\n\n"
+_AFTER_RESULTS = "Use this to answer my question in plain text."
+
 _PROBE: Tool = {
     "type": "function",
     "function": {
@@ -71,8 +75,8 @@ def _with_results_from_user(chat: list[Message]) -> list[Message]:
     merged: list[Message] = []
     for role, run in groupby(chat, lambda message: message["role"]):
         if role == "tool":
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-            merged.append({"role": "user", "content": "\n".join(results)})
+            results = "".join(_RESULT.format(message["content"]) for message in run)
+            merged.append({"role": "user", "content": results + _AFTER_RESULTS})
         else:
             merged += run
     return merged

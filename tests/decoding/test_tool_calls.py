@@ -141,8 +141,8 @@ def test_history_is_written_out_for_a_template_that_ignores_tools(scripted):
     assert text.startswith("<|im_start|>system\nBe brief.\n\nYou are an expert in composing")
     history = (
         f"assistant\n<tool_call>[{WEATHER_CALL}, {CLOCK_CALL}]</tool_call><|im_end|>\n"
-        "<|im_start|>user\n<tool_response>\nRain\n</tool_response>\n"
-        "<tool_response>\nNoon\n</tool_response><|im_end|>"
+        "<|im_start|>user\nThe function returned:\nRain\n\n"
+        "The function returned:\nNoon\n\nUse this to answer my question in plain text.<|im_end|>"
     )
     assert history in text
     assert history in model.prompt_text(chat)

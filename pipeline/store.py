@@ -44,6 +44,8 @@ class Store:
     """Entries live in ``root/kind/digest``, beside the hidden folders for locks and builds."""
 
     def __init__(self, root: str | Path | None = None) -> None:
+        if not isinstance(root, str | os.PathLike | None):
+            raise InvalidInput(f"cache_dir must be the path of a folder, not {root!r}.")
         root = root or os.environ.get("PIPELINE_CACHE")
         root = root or platformdirs.user_cache_path("static-llm-pipeline", appauthor=False)
         self.root = Path(root).expanduser().absolute()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 from os import PathLike
+from typing import Any
 
 from pipeline.errors import InvalidInput
 from pipeline.runtime.devices import Setup
@@ -39,6 +40,10 @@ def checked(setup: Setup) -> Setup:
             raise InvalidInput(
                 f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
             )
-    if not isinstance(setup.properties, Mapping):
+        if value is not None:  # a numpy integer cannot be part of a cache key
+            plain: dict[str, Any] = {name: int(value)}
+            setup = replace(setup, **plain)
+    names = setup.properties
+    if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names):
         raise InvalidInput("properties must map OpenVINO property names to their values.")
     return setup

@@ -20,7 +20,13 @@ from pipeline.decoding.loop import Generation
 from pipeline.decoding.options import Options
 from pipeline.decoding.phrases import Phrases
 from pipeline.decoding.request import Prompt, Requests
-from pipeline.errors import ContextOverflow, NumericalError, PipelineBusy, PipelineError
+from pipeline.errors import (
+    ContextOverflow,
+    InvalidInput,
+    NumericalError,
+    PipelineBusy,
+    PipelineError,
+)
 from pipeline.graph.spec import CacheType
 from pipeline.reply import Message, Piece, Reply
 from pipeline.runtime.devices import Setup, open_model
@@ -71,6 +77,7 @@ class StaticLLMPipeline:
         self._phrases = cache(partial(Phrases.of, self._files, self._tokenizer, setup.store))
         self._drafter = Drafter(self._phrases) if speculate else None
         self._lock = threading.RLock()
+        self._in_use = False
         self._waiting: set[int] = set()  # threads that want the model
         self._streaming: tuple[weakref.ref[Stream], int] | None = None
 
@@ -187,6 +194,10 @@ class StaticLLMPipeline:
         on_progress: Progress | None,
         cancel: threading.Event | None,
     ) -> Generation:
+        if not (on_progress is None or callable(on_progress)):
+            raise InvalidInput("on_progress must be a function of (done, total).")
+        if not (cancel is None or hasattr(cancel, "is_set")):
+            raise InvalidInput("cancel must be a threading.Event.")
         request = self._requests.prepare(prompt, Options(**options))
         self._fitting(request.prompt_ids)
         return Generation(request, on_progress, cancel)
@@ -205,7 +216,13 @@ class StaticLLMPipeline:
                 self._waiting.discard(thread)
                 if self._runner is None:
                     raise PipelineError("This pipeline has been closed.")
-                yield self._runner
+                if self._in_use:  # by this thread, since it holds the lock
+                    raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
+                try:
+                    self._in_use = True
+                    yield self._runner
+                finally:
+                    self._in_use = False
         finally:
             self._waiting.discard(thread)
 

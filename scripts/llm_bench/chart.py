@@ -1,4 +1,4 @@
-"""Results as a picture: a row for each model, and in each panel the figures of one run."""
+"""Results as a picture: two rows for each model, and in each panel the figures of one run."""
 
 import statistics
 from collections.abc import Callable
@@ -50,10 +50,11 @@ _ROWS = [
     ],
     [
         Panel(
-            "First token (ms, lower is better)",
+            "First token (s, log scale, lower is better)",
             ("lengths", "follow-up"),
             "first_token_ms",
             4,
+            convert=lambda ms: ms / 1000,
             scale="log",
         ),
         Panel("Start to first token (s)", ("startup",), "start_seconds", 2),
@@ -109,7 +110,7 @@ def _bars(axes: Axes, panel: Panel, run: Run, colours: dict[str, str]) -> set[st
                 axes.bar(x, median, width * 0.92, color=colours[engine])
                 axes.vlines(x, min(values), max(values), color="#222222", linewidth=0.8)
                 axes.annotate(
-                    f"{median:,.{0 if median >= 10 else 1}f}",
+                    f"{median:,.{0 if median >= 10 else 1 if median >= 1 else 2}f}",
                     (x, max(values)),
                     xytext=(0, 2),
                     textcoords="offset points",
@@ -118,6 +119,7 @@ def _bars(axes: Axes, panel: Panel, run: Run, colours: dict[str, str]) -> set[st
                 )
     axes.set_xticks(range(len(cases)), [case.removesuffix(panel.case_ending) for _, case in cases])
     axes.set_yscale(panel.scale)
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.margins(y=0.12)
     axes.set_title(panel.title, fontsize=10, loc="left")
     axes.spines[["top", "right"]].set_visible(False)

@@ -52,7 +52,7 @@ def window(bench: Bench) -> None:
     prompt = bench.prompts.of_length(bench.args.window - _EDGE, "window")
     for case in ("compiled for the first time", "loaded from disk"):
         with bench.attempt(OURS, "window"), Worker(_with_own_cache(bench, bench.ours)) as worker:
-            steps = worker.generate(Request(prompt, 2 * _EDGE, ignore_eos=True))[1:]
+            steps = worker.generate(Request(prompt, 2 * _EDGE, ignore_eos=True, continues=True))[1:]
             usual = statistics.median(step["seconds"] for step in steps)
             longest = max(steps, key=lambda step: step["seconds"])
             stalls = [step for step in steps if step["load_seconds"]] or [longest]

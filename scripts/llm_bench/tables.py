@@ -2,7 +2,7 @@
 
 import statistics
 
-from llm_bench.lineup import ENGINES, PEERS
+from llm_bench.lineup import OURS, PEERS
 from llm_bench.markdown import table
 from llm_bench.results import LABELS, Run, by_title
 from llm_bench.targets import FASTEST, TARGETS
@@ -15,7 +15,7 @@ def report(runs: list[Run]) -> str:
 
 
 def in_order(engines: list[str]) -> list[str]:
-    return sorted(engines, key=lambda e: (ENGINES.index(e) if e in ENGINES else len(ENGINES), e))
+    return sorted(engines, key=lambda name: (not name.startswith(OURS), name))
 
 
 def _run(run: Run) -> str:

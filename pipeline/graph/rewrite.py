@@ -10,6 +10,7 @@ import openvino.opset13 as ops
 from pipeline.errors import UnsupportedModel
 from pipeline.graph import integer
 from pipeline.graph.attention import AttentionBuilder, AttentionInputs
+from pipeline.graph.half import keep_in_range
 from pipeline.graph.nodes import (
     consumers,
     model_of,
@@ -31,11 +32,15 @@ from pipeline.graph.spec import (
     CacheType,
     Geometry,
     GraphForm,
+    Wave,
 )
+from pipeline.graph.waves import take_waves_from_host
 from pipeline.graph.weights import Projection, find_projections, find_tables
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18
+_SCALE_FACTOR = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
+_LEAST_SCALE_FACTOR = 8.0  # what the exporter records; older IRs have none
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,10 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
     outputs = [hidden, *builder.results]
     rope_switch = follow_length(outputs, max_positions)
     _check_nothing_is_left(outputs)
+    waves: tuple[Wave, ...] = ()
+    if form.half_precision:
+        waves = take_waves_from_host(outputs, rope_switch, max_positions)
+        keep_in_range(outputs, _scale_factor(model))
     geometry = Geometry(
         layers=tuple(attention.layer for attention in attentions),
         hidden_size=hidden_size,
@@ -74,6 +83,7 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         weight_formats=tuple(sorted({projection.format for projection in projections})),
         integer_projections=form.integer_projections and all(map(integer.qualifies, projections)),
         weight_bytes=sum(projection.stored.get_byte_size() for projection in projections),
+        waves=waves,
     )
     if form.integer_projections:
         integer.use_integer_arithmetic([*projections, head_projection])
@@ -81,7 +91,6 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
 
     body, head = model_of(outputs, "body"), model_of([logits], "head")
     for part in (body, head):
-        _copy_runtime_options(model, part)
         if geometry.integer_projections:
             integer.check_finite(part)
     return Rewritten(body, head, geometry)
@@ -145,7 +154,8 @@ def _trusted_positions(
     return min(limit, config.get("attention_chunk_size") or limit)
 
 
-def _copy_runtime_options(exported: ov.Model, part: ov.Model) -> None:
-    path = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
-    if exported.has_rt_info(path):
-        part.set_rt_info(exported.get_rt_info(path).astype(str), path)
+def _scale_factor(exported: ov.Model) -> float:
+    """How far the exporter advises scaling activations down in fp16. The NPU plugin does not."""
+    if not exported.has_rt_info(_SCALE_FACTOR):
+        return _LEAST_SCALE_FACTOR
+    return max(float(exported.get_rt_info(_SCALE_FACTOR).astype(str)), _LEAST_SCALE_FACTOR)

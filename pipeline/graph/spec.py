@@ -96,6 +96,20 @@ def key_rotation(size: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Wave:
+    """An input ``[1, rows, size]`` for RoPE: a function of position times each frequency."""
+
+    name: str
+    function: str  # "sin" or "cos"
+    frequencies: tuple[float, ...]
+    long_frequencies: tuple[float, ...]  # past the RoPE switch
+
+    def at(self, positions: np.ndarray, long_rope: bool) -> np.ndarray:
+        frequencies = np.array(self.long_frequencies if long_rope else self.frequencies, "f4")
+        return getattr(np, self.function)(np.outer(positions.astype("f4"), frequencies))
+
+
+@dataclass(frozen=True)
 class Geometry:
     """What the host must know to drive a rewritten model."""
 
@@ -107,11 +121,13 @@ class Geometry:
     weight_formats: tuple[str, ...]  # those of the layers' projections
     integer_projections: bool  # every one of them runs in integer arithmetic
     weight_bytes: int
+    waves: tuple[Wave, ...] = ()
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Geometry":
         layers = tuple(Layer(**layer) for layer in fields["layers"])
         fields = fields | {"layers": layers, "weight_formats": tuple(fields["weight_formats"])}
+        fields["waves"] = tuple(Wave(**wave) for wave in fields["waves"])
         return cls(**fields)
 
     @property

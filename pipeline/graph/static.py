@@ -11,6 +11,7 @@ from pipeline.errors import ModelUnavailable, UnsupportedModel
 from pipeline.graph.rewrite import rewrite
 from pipeline.graph.spec import (
     HIDDEN,
+    LENGTH,
     POSITIONS,
     TOKENS,
     CacheTensor,
@@ -71,20 +72,24 @@ class Graphs:
         return self.folder / f"{shape.part}.bin"
 
     def pinned(self, core: ov.Core, shape: Shape) -> ov.Model:
-        return self._pin(core.read_model(self.folder / f"{shape.part}.xml"), shape)
+        return self.pin(self.read(core, shape.part), shape)
 
-    def _pin(self, model: ov.Model, shape: Shape) -> ov.Model:
+    def read(self, core: ov.Core, part: str) -> ov.Model:
+        return core.read_model(self.folder / f"{part}.xml")
+
+    def pin(self, model: ov.Model, shape: Shape) -> ov.Model:
         rows, window = shape.rows, shape.window
         if window is None:
             model.reshape({HIDDEN: [1, rows, self.geometry.hidden_size]})
         else:
             slots = window if self.form.scatter else window + rows
-            sizes = {TOKENS: [rows], POSITIONS: [rows]}
+            sizes = {TOKENS: [rows], POSITIONS: [rows], LENGTH: [1]}
             sizes |= {
                 mask_name(size): [1, 1, rows, slots] for size in self.geometry.sliding_windows
             }
             sizes |= {tensor.name: list(tensor.shape(window)) for tensor in self.cache_tensors}
-            model.reshape(sizes)
+            sizes |= {wave.name: [1, rows, len(wave.frequencies)] for wave in self.geometry.waves}
+            model.reshape({port.any_name: sizes[port.any_name] for port in model.inputs})
         return model
 
 
@@ -98,7 +103,7 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> N
     try:
         rewritten = rewrite(model, files.config, form, kv)
         graphs = Graphs(folder, form, kv, rewritten.geometry)
-        _check_fixed(graphs._pin(rewritten.body.clone(), Shape(rows=3, window=64)))
+        _check_fixed(graphs.pin(rewritten.body.clone(), Shape(rows=3, window=64)))
     except RuntimeError as error:
         raise UnsupportedModel(
             f"The model cannot be brought to fixed shapes: {cause_of(error)}"

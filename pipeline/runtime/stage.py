@@ -21,7 +21,10 @@ class Stage:
         self._request = request = compiled.create_infer_request()
         self._rows = np.arange(shape.rows, dtype=np.int32)
         self._tokens = request.get_tensor(TOKENS).data
-        self._positions = request.get_tensor(POSITIONS).data
+        has_positions = _has_input(compiled, POSITIONS)  # not if the waves are all that need them
+        self._positions = request.get_tensor(POSITIONS).data if has_positions else self._rows.copy()
+        self._waves = [(w, request.get_tensor(w.name).data[0]) for w in graphs.geometry.waves]
+        self._rope_switch = graphs.geometry.rope_switch or 0
         self._length = request.get_tensor(LENGTH).data if _has_input(compiled, LENGTH) else None
         self._masks = {
             size: request.get_tensor(mask_name(size)).data[0, 0]
@@ -47,6 +50,8 @@ class Stage:
         self._positions[:] = start + np.minimum(self._rows, count - 1)
         if self._length is not None:
             self._length[0] = length
+        for wave, values in self._waves:
+            values[:] = wave.at(self._positions, long_rope=length > self._rope_switch)
         for sliding_window, mask in self._masks.items():
             self._fill_mask(mask, sliding_window, start, count, cache.window)
         # infer() would wrap every output in a new array, which takes 4% of a step.

@@ -7,14 +7,14 @@ from os import PathLike
 from typing import Any
 
 from pipeline.errors import InvalidInput
-from pipeline.runtime.devices import Setup
+from pipeline.runtime.setup import Setup
 
 _CHOICES = {
     "device": ("auto", "NPU", "CPU"),
     "weights": (None, "int4", "int8", "fp16"),
     "kv": ("fp16", "int8"),
     "speculate": (True, False),
-    "self_check": (True, False),
+    "self_check": (True, False, "again"),
 }
 _RANGES = {
     "max_context": (1, 2**31),

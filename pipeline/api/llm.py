@@ -29,9 +29,11 @@ from pipeline.errors import (
 )
 from pipeline.graph.spec import CacheType
 from pipeline.reply import Message, Piece, Reply
-from pipeline.runtime.devices import Setup, open_model
+from pipeline.runtime.bring_up import load_every_shape
+from pipeline.runtime.devices import open_model
 from pipeline.runtime.profile import Properties
 from pipeline.runtime.runner import Progress, Runner
+from pipeline.runtime.setup import SelfCheck, Setup
 from pipeline.store import Store
 from pipeline.text.template import TemplateArgs, Tools
 from pipeline.text.tokenizer import Tokenizer
@@ -53,7 +55,7 @@ class StaticLLMPipeline:
         cache_dir: str | Path | None = None,
         properties: Properties | None = None,
         *,
-        self_check: bool = True,
+        self_check: SelfCheck = True,
         spare_cache_mb: int = 0,
     ) -> None:
         setup = Setup(
@@ -70,7 +72,8 @@ class StaticLLMPipeline:
             self_check=self_check,
             spare_cache_mb=spare_cache_mb or 0,
         )
-        self._files, runner = open_model(checked(setup))
+        opened = open_model(checked(setup))
+        self._files, runner = opened.files, opened.runner
         self._runner: Runner | None = runner
         self._tokenizer = Tokenizer(self._files, setup.store)
         self._requests = Requests(self._files, self._tokenizer)
@@ -83,6 +86,8 @@ class StaticLLMPipeline:
 
         self.name = self._files.name
         self.device = runner.profile.label
+        self.device_reason = opened.reason  # why "auto" chose the CPU
+        self.device_check = opened.verdict  # what the NPU's self-check measured
         self.max_context = runner.shapes.max_context
         self.vocabulary_size = self._tokenizer.size
         self.has_chat_template = self._requests.has_chat_template
@@ -149,6 +154,11 @@ class StaticLLMPipeline:
         length = None if prompt is None else len(self.encode(prompt))
         with self._model() as runner:
             runner.prepare(length or len(runner.cache.tokens), lambda: not self._waiting)
+
+    def compile_all(self) -> None:
+        """Compiles every shape into the disk cache. On an NPU, the constructor has done so."""
+        with self._model() as runner:
+            load_every_shape(runner)
 
     def kv_cache(self) -> list[KeyAndValue]:
         """Read-only copies of each layer's keys and values, as ``[1, heads, tokens, size]``."""

@@ -1,4 +1,4 @@
-"""Compiles one fixed shape of a model, or loads it from the disk cache."""
+"""Compiles one fixed shape of a model when it is first needed, or loads it from the disk cache."""
 
 import io
 import logging
@@ -8,12 +8,14 @@ import openvino as ov
 
 from pipeline.errors import DeviceUnavailable
 from pipeline.graph.static import Graphs, Shape, cause_of
-from pipeline.runtime.profile import Profile, Role
+from pipeline.runtime.profile import Profile, Properties, Role
 from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
-_BLOB = "model.blob"
+
+class DamagedBlob(DeviceUnavailable):
+    """The plugin refused a blob, which has since been taken out of the cache."""
 
 
 class Compiler:
@@ -22,33 +24,77 @@ class Compiler:
         self._graphs = graphs
         self._profile = profile
         self._store = store
-        self._core = ov.Core()
+        self._core = core_with(profile.helpers)
 
     def load(self, shape: Shape, role: Role) -> ov.CompiledModel:
-        device = self._profile.device
-        properties = {
-            "CACHE_MODE": "OPTIMIZE_SIZE",  # blobs refer to the weights instead of holding them
-            "ENABLE_WEIGHTLESS": True,
-            "WEIGHTS_PATH": str(self._graphs.weights(shape)),
-            **self._profile.properties(role, self._graphs.geometry),
-        }
-        fresh = []
+        try:
+            return self._compile_or_import(shape, role)
+        except DamagedBlob as error:
+            log.info("%s", error)
+            return self._compile_or_import(shape, role)
+
+    def _compile_or_import(self, shape: Shape, role: Role) -> ov.CompiledModel:
+        profile, fresh = self._profile, []
 
         def build(folder: Path) -> None:
-            log.info("Compiling %s for the %s (once)...", shape, self._profile.label)
-            model = self._graphs.pinned(self._core, shape)
-            fresh.append(self._core.compile_model(model, device, properties))
-            blob = io.BytesIO()
-            fresh[0].export_model(blob)
-            (folder / _BLOB).write_bytes(blob.getbuffer())
+            log.info("Compiling %s for the %s (once)...", shape, profile.label)
+            properties = self._properties(shape, role, batch=folder.name)
+            try:
+                model = self._graphs.pinned(self._core, shape)
+                fresh.append(self._core.compile_model(model, profile.device, properties))
+            except RuntimeError as error:
+                raise self._cannot_compile(shape, cause_of(error)) from error
+            write_blob(fresh[0], folder, shape)
 
-        key = [self._graphs.folder.name, shape.rows, shape.window, device, repr(properties)]
+        key, label = self._key(shape, role), f"{self._name}: {shape}"
+        folder = self._store.fetch("compiled", key, build, label=label)
+        return fresh[0] if fresh else self._import(folder, shape, role)
+
+    def _import(self, folder: Path, shape: Shape, role: Role) -> ov.CompiledModel:
+        properties = self._properties(shape, role, batch=folder.name)
         try:
-            folder = self._store.fetch("compiled", key, build, label=f"{self._name}: {shape}")
-            if fresh:
-                return fresh[0]
-            return self._core.import_model((folder / _BLOB).read_bytes(), device, properties)
-        except RuntimeError as error:
-            raise DeviceUnavailable(
-                f"The {self._profile.label} cannot compile {shape}: {cause_of(error)}"
+            blob = blob_file(folder, shape).read_bytes()
+            return self._core.import_model(blob, self._profile.device, properties)
+        except (RuntimeError, FileNotFoundError) as error:
+            self._store.remove(folder)
+            raise DamagedBlob(
+                f"The {self._profile.label} cannot load the compiled model for {shape}: "
+                f"{cause_of(error)}"
             ) from error
+
+    def _properties(self, shape: Shape, role: Role, batch: str) -> Properties:
+        return {
+            **self._profile.blob_properties(self._graphs.weights(shape), batch),
+            **self._profile.properties(role, self._graphs.geometry),
+        }
+
+    def _key(self, shape: Shape, role: Role) -> object:
+        graphs, profile = self._graphs, self._profile
+        return [
+            graphs.folder.name,  # stands for the model, the form and OpenVINO's version
+            # A blob holds offsets into this file, and would accept any other without a word.
+            self._store.content_hash(graphs.weights(shape)),
+            [shape.rows, shape.window],
+            [profile.device, *profile.target],
+            repr(sorted(profile.properties(role, graphs.geometry).items())),
+        ]
+
+    def _cannot_compile(self, shape: Shape, cause: str) -> DeviceUnavailable:
+        return DeviceUnavailable(f"The {self._profile.label} cannot compile {shape}: {cause}")
+
+
+def core_with(plugins: Properties) -> ov.Core:
+    core = ov.Core()
+    for device, properties in plugins.items():
+        core.set_property(device, properties)
+    return core
+
+
+def blob_file(folder: Path, shape: Shape) -> Path:
+    return folder / f"{shape.rows}-{shape.window or 'head'}.blob"
+
+
+def write_blob(compiled: ov.CompiledModel, folder: Path, shape: Shape) -> None:
+    blob = io.BytesIO()
+    compiled.export_model(blob)
+    blob_file(folder, shape).write_bytes(blob.getbuffer())

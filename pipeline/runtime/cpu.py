@@ -36,6 +36,11 @@ def cpu_profile(overrides: Properties) -> Profile:
         windows=tuple(2**power + 64 for power in range(9, 16)),
         shares_weights=False,
         properties=lambda role, geometry: properties,
+        blob_properties=lambda weights, batch: {
+            "CACHE_MODE": "OPTIMIZE_SIZE",
+            "ENABLE_WEIGHTLESS": True,
+            "WEIGHTS_PATH": str(weights),
+        },
     )
 
 

@@ -1,58 +1,90 @@
 """Chooses a device, and sets a model up on it."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+import logging
+from dataclasses import dataclass
 
-from pipeline.errors import DeviceUnavailable
-from pipeline.graph.spec import CacheType
-from pipeline.graph.static import Graphs
-from pipeline.runtime.compiler import Compiler
+import openvino as ov
+
+from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
+from pipeline.runtime.bring_up import bring_up
 from pipeline.runtime.cpu import cpu_profile
-from pipeline.runtime.memory import Memory
+from pipeline.runtime.npu import Npu, find_npu, npu_profile, runs_on
 from pipeline.runtime.profile import Profile, Properties
 from pipeline.runtime.runner import Runner
-from pipeline.runtime.shapes import choose_shapes
-from pipeline.runtime.shelf import Shelf
-from pipeline.sources import ModelFiles, obtain
-from pipeline.store import Store
+from pipeline.runtime.self_check import Verdict
+from pipeline.runtime.setup import Setup
+from pipeline.sources import ModelFiles
+
+log = logging.getLogger(__name__)
+
+NO_NPU = "No NPU was found."
 
 
 @dataclass(frozen=True)
-class Setup:
-    """The pipeline's constructor arguments, once checked."""
-
-    model: str | Path
-    store: Store
-    device: str = "auto"
-    weights: str | None = None
-    max_context: int | None = None
-    prefill_rows: int | None = None
-    decode_rows: int | None = None
-    speculate: bool = True
-    kv: CacheType = "fp16"
-    properties: Properties = field(default_factory=dict)
-    self_check: bool = True
-    spare_cache_mb: int = 0
+class Opened:
+    files: ModelFiles
+    runner: Runner
+    verdict: Verdict | None = None
+    reason: str | None = None  # why "auto" is on the CPU
 
 
-def open_model(setup: Setup) -> tuple[ModelFiles, Runner]:
-    if setup.device == "NPU":
-        raise DeviceUnavailable("No NPU was found.")
-    return open_with(setup, cpu_profile(setup.properties))
+def open_model(setup: Setup) -> Opened:
+    if setup.device == "CPU":
+        return _on_cpu(setup, setup.properties)
+    profile = _npu_profile(setup)
+    if profile is None:
+        if setup.device == "NPU":
+            raise DeviceUnavailable(f"{NO_NPU} For the likely cause: python -m pipeline.doctor")
+        return _on_cpu(setup, _without_npu(setup.properties), reason=NO_NPU)
+    files = setup.files(profile)
+    try:
+        return Opened(files, *bring_up(setup, files, profile))
+    except (DeviceUnavailable, UnsupportedModel) as error:
+        if setup.device == "NPU":
+            raise
+        reason = str(error)
+    # Whatever was exported for the NPU runs on the CPU too.
+    return _on_cpu(setup, _without_npu(setup.properties), files, reason)
 
 
-def open_with(setup: Setup, profile: Profile) -> tuple[ModelFiles, Runner]:
-    store = setup.store
-    files = obtain(setup.model, weights=setup.weights, int4_groups=profile.int4_groups, store=store)
-    graphs = Graphs.of(files, profile.form, setup.kv, store)
-    shapes = choose_shapes(
-        graphs,
-        profile,
-        Memory.now(),
-        max_context=setup.max_context,
-        prefill_rows=setup.prefill_rows,
-        decode_rows=setup.decode_rows,
-        speculate=setup.speculate,
-    )
-    compiler = Compiler(files.name, graphs, profile, store)
-    return files, Runner(graphs, profile, shapes, compiler, Shelf(setup.spare_cache_mb << 20))
+def _on_cpu(
+    setup: Setup, properties: Properties, files: ModelFiles | None = None, reason: str | None = None
+) -> Opened:
+    _check_properties("CPU", properties)
+    profile = cpu_profile(properties)
+    files = files or setup.files(profile)
+    runner = setup.runner(files, profile)
+    if reason:
+        log.info("%s Using the CPU.", reason.rstrip(".") + ".")
+    return Opened(files, runner, reason=reason)
+
+
+def _npu_profile(setup: Setup) -> Profile | None:
+    properties = setup.properties
+    if "NPU" in runs_on(properties):
+        if (npu := find_npu(ov.Core())) is None:
+            return None
+        _check_properties("NPU", properties)
+    else:  # NPUW hands every part to another plugin, and NPU_* options have nothing to act on
+        npu = Npu()
+        _check_properties("NPU", {n: v for n, v in properties.items() if n.startswith("NPUW_")})
+        _check_properties("CPU", _without_npu(properties))
+    return npu_profile(npu, properties, setup.max_context)
+
+
+def _without_npu(properties: Properties) -> Properties:
+    return {name: value for name, value in properties.items() if not name.startswith("NPU")}
+
+
+def _check_properties(device: str, properties: Properties) -> None:
+    """A plugin would refuse a wrong one only when it compiles, and NPUW drops some unseen."""
+    for name, value in properties.items():
+        try:
+            core = ov.Core()
+            core.get_versions(device)  # loads the plugin; until then, the core takes anything
+            core.set_property(device, {name: value})
+        except (RuntimeError, TypeError) as error:
+            raise InvalidInput(
+                f"OpenVINO's {device} plugin does not accept the property {name}={value!r}. "
+                "Check its name and its value, and that it is meant for this device."
+            ) from error

@@ -1,7 +1,8 @@
 """Everything that differs between devices, as data. The engine has no branch on a device."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -44,4 +45,10 @@ class Profile:
     # False: every compiled model holds its own copy of the weights, so few are kept.
     shares_weights: bool
     properties: Callable[[Role, Geometry], Properties]
+    # Given a weights file and a name for the models that are compiled together: what makes their
+    # blobs refer to that file instead of holding the weights.
+    blob_properties: Callable[[Path, str], Properties]
     allocate: Callable[[tuple[int, ...], str], np.ndarray] = aligned_zeros
+    weight_formats: tuple[str, ...] | None = None  # the layers must all have one of these
+    target: tuple[str, ...] = ()  # what else a blob is good for only: platform, driver, compiler
+    helpers: Mapping[str, Properties] = field(default_factory=dict)  # plugins that this one uses

@@ -1,0 +1,135 @@
+"""Readies a device that is slow to compile for and that must be checked, before the first reply."""
+
+import json
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from pipeline.errors import DeviceUnavailable
+from pipeline.graph.static import Graphs, cause_of
+from pipeline.runtime.batch_compiler import BatchCompiler
+from pipeline.runtime.compiler import DamagedBlob
+from pipeline.runtime.cpu import cpu_profile
+from pipeline.runtime.memory import Memory
+from pipeline.runtime.profile import Profile
+from pipeline.runtime.runner import Runner
+from pipeline.runtime.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE, Verdict, self_check
+from pipeline.runtime.setup import Setup
+from pipeline.runtime.shapes import Shapes
+from pipeline.sources import ModelFiles
+from pipeline.sources.hub import is_hub_id
+
+log = logging.getLogger(__name__)
+
+_VERDICT = "verdict.json"
+_TRY_AGAIN = "To try again, run python -m pipeline.doctor with the same options."
+_REFERENCE_ROWS = 32
+
+
+def bring_up(setup: Setup, files: ModelFiles, profile: Profile) -> tuple[Runner, Verdict | None]:
+    """Returns a runner with every shape in memory, or raises ``DeviceUnavailable``."""
+    graphs = Graphs.of(files, profile.form, setup.kv, setup.store)
+    _check_weights(files, graphs, profile)
+    # What is free now changes from run to run, and other shapes would mean another compile.
+    total = Memory.now().total
+    shapes = setup.shapes(graphs, profile, Memory(total, available=total // 2))
+    try:
+        return _Attempt(setup, files, graphs, profile, shapes).run()
+    except DamagedBlob as error:
+        log.info("%s", error)
+        return _Attempt(setup, files, graphs, profile, shapes).run()
+
+
+def load_every_shape(runner: Runner) -> None:
+    _ = runner.stages.head
+    for window in runner.shapes.windows:
+        for rows in runner.shapes.rows_at(window):
+            runner.stages.get(rows, window)
+
+
+def _check_weights(files: ModelFiles, graphs: Graphs, profile: Profile) -> None:
+    found, allowed = graphs.geometry.weight_formats, profile.weight_formats
+    if allowed is None or (len(found) == 1 and found[0] in allowed):
+        return
+    origin = str(files.config.get("_name_or_path"))
+    raise DeviceUnavailable(
+        f"The weights of {files.name} are {' mixed with '.join(found)}, and the {profile.device} "
+        "needs one symmetric format: int4 in groups of 128, or int4 or int8 per channel. Export "
+        "the original checkpoint, and use it as the model from then on: python -m pipeline.doctor "
+        f"--compile --device {profile.device} --weights {'int4' if 'int4' in found[0] else 'int8'} "
+        f"--model {origin if '/' in origin and is_hub_id(origin) else 'CHECKPOINT'}"
+    )
+
+
+class _Attempt:
+    def __init__(
+        self, setup: Setup, files: ModelFiles, graphs: Graphs, profile: Profile, shapes: Shapes
+    ) -> None:
+        self._setup, self._files, self._store = setup, files, setup.store
+        self._graphs, self._profile, self._shapes = graphs, profile, shapes
+        self._compiler = BatchCompiler(files.name, graphs, profile, setup.store, shapes)
+
+    def run(self) -> tuple[Runner, Verdict | None]:
+        blobs = self._compile()
+        try:
+            verdict = self._verdict(blobs) if self._setup.self_check else None
+            runner = self._runner()
+            load_every_shape(runner)
+        except RuntimeError as error:
+            raise DeviceUnavailable(
+                f"The {self._profile.label} cannot run {self._files.name}: {cause_of(error)}"
+            ) from error
+        return runner, verdict
+
+    def _runner(self) -> Runner:
+        shelf = self._setup.shelf()
+        return Runner(self._graphs, self._profile, self._shapes, self._compiler, shelf)
+
+    def _compile(self) -> list[Path]:
+        """A failure is kept, or "auto" would spend minutes on it at every start."""
+        key, setup = ["compile", self._compiler.key], self._setup
+        if earlier := self._store.find("verdicts", key):
+            if setup.device == "auto" and setup.self_check != "again":
+                failure = json.loads((earlier / _VERDICT).read_bytes())
+                raise DeviceUnavailable(f"{failure.rstrip('.')}. {_TRY_AGAIN}")
+            self._store.remove(earlier)
+        try:
+            return self._compiler.compile()
+        except DeviceUnavailable as error:
+            failure, label = str(error), f"{self._compiler.label}: failed to compile"
+            self._store.fetch("verdicts", key, lambda folder: _write(folder, failure), label=label)
+            raise
+
+    def _verdict(self, blobs: list[Path]) -> Verdict:
+        def build(folder: Path) -> None:
+            log.info("Checking the %s against the CPU (once)...", self._profile.label)
+            config = self._files.config.get("text_config") or self._files.config
+            verdict = self_check(self._shapes, config["vocab_size"], self._reference, self._runner)
+            _write(folder, asdict(verdict))
+
+        hashes = [self._store.content_hash(blob) for blob in blobs]
+        key = [self._compiler.key, hashes, self._shapes.max_context, LOGIT_TOLERANCE, ROW_TOLERANCE]
+        if self._setup.self_check == "again" and (earlier := self._store.find("verdicts", key)):
+            self._store.remove(earlier)
+        label = f"{self._compiler.label}: self-check"
+        folder = self._store.fetch("verdicts", key, build, label=label)
+        verdict = Verdict(**json.loads((folder / _VERDICT).read_bytes()))
+        if verdict.failure:
+            raise DeviceUnavailable(
+                f"The {self._profile.label} failed its self-check with {self._files.name}: "
+                f"{verdict.failure}. Update the driver, or lower max_context. {_TRY_AGAIN}"
+            )
+        return verdict
+
+    def _reference(self) -> Runner:
+        setup = replace(
+            self._setup,
+            max_context=self._shapes.max_context,
+            prefill_rows=_REFERENCE_ROWS,
+            decode_rows=None,
+        )
+        return setup.runner(self._files, cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}))
+
+
+def _write(folder: Path, verdict: object) -> None:
+    (folder / _VERDICT).write_text(json.dumps(verdict), encoding="utf-8")

@@ -11,8 +11,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.errors import NumericalError
-from pipeline.graph.nodes import floats, of_type, redirect, reshape, times
+from pipeline.graph.nodes import floats, redirect, reshape, times
 from pipeline.graph.weights import Projection
 
 _FORMATS = ("int8 symmetric per channel", "int8 asymmetric per channel")
@@ -63,15 +62,6 @@ def decompress_after_lookup(tables: list[Projection]) -> None:
             redirect(table.node, ops.multiply(ops.subtract(rows, zero_points), scales))
 
 
-def check_finite(model: ov.Model) -> None:
-    """Digits cannot carry a NaN, so damaged weights would give text rather than an error."""
-    for node in of_type(model.get_ordered_ops(), "Constant"):
-        if node.get_element_type().is_real() and not np.isfinite(node.get_data()).all():
-            raise NumericalError(
-                f"The model's '{node.get_friendly_name()}' is not finite. Get the model again."
-            )
-
-
 def _zero_points(weights: Projection) -> np.ndarray:
     assert weights.scale is not None
     stored = 0 if weights.zero_point is None else weights.zero_point.get_data()
@@ -94,7 +84,9 @@ def _multiply(
 ) -> ov.Node:
     outputs, width = matrix.shape
     rows = reshape(activation, 1, -1, width)
-    largest = ops.add(ops.reduce_max(ops.abs(rows), np.int32(2), keep_dims=True), floats(1e-30))
+    # Digits and maxima both lose a NaN. x86 makes it an infinity here, which reaches the logits.
+    sizes = ops.minimum(ops.abs(rows), floats(np.inf))
+    largest = ops.add(ops.reduce_max(sizes, np.int32(2), keep_dims=True), floats(1e-30))
     digits = _digits(ops.divide(rows, largest))
     pixels = ops.transpose(reshape(digits, 1, 1, -1, width), [0, 3, 1, 2])
 

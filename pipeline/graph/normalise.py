@@ -11,7 +11,7 @@ from pipeline.graph.masks import sliding_windows
 from pipeline.graph.nodes import constant_value, consumers, of_type
 from pipeline.graph.spec import Layer
 
-EXPORT_AGAIN = "Pass the original checkpoint as the model, and it will be exported again."
+EXPORT_AGAIN = "If an older tool exported it, pass the original checkpoint to export it again."
 
 _KNOWN_INPUTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "beam_idx"}
 _SCALE_PORT, _WINDOW_PORT = 9, 10

@@ -36,6 +36,7 @@ from pipeline.graph.spec import (
 )
 from pipeline.graph.waves import take_waves_from_host
 from pipeline.graph.weights import Projection, find_projections, find_tables
+from pipeline.graph.wide import split_wide
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18
@@ -85,14 +86,14 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         weight_bytes=sum(projection.stored.get_byte_size() for projection in projections),
         waves=waves,
     )
+    if form.scatter:  # the form that is meant to be the same at any row count
+        split_wide(projections)
     if form.integer_projections:
         integer.use_integer_arithmetic([*projections, head_projection])
         integer.decompress_after_lookup(find_tables(list(upstream([hidden]))))
 
     body, head = model_of(outputs, "body"), model_of([logits], "head")
     for part in (body, head):
-        if geometry.integer_projections:
-            integer.check_finite(part)
     return Rewritten(body, head, geometry)
 
 

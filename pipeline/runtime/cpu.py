@@ -8,6 +8,8 @@ from pipeline.runtime.profile import Profile, Properties, Rows
 _INTEGER_ROWS = Rows(plain=1, decode=1, prefill=8, overhead=3.5, bulk=64, bulk_window=1024)
 # The floating-point kernels are efficient up to 4 rows, and again from about 128.
 _FLOAT_ROWS = Rows(plain=1, decode=1, prefill=4, overhead=1.5, bulk=128)
+# The int4 kernels add up in another order for one row, and in a third for more than 80.
+_INT4_ROWS = Rows(plain=2, decode=2, prefill=4, overhead=1.5, bulk=64)
 
 
 def cpu_profile(overrides: Properties) -> Profile:
@@ -45,4 +47,6 @@ def cpu_profile(overrides: Properties) -> Profile:
 
 
 def _rows(geometry: Geometry) -> Rows:
-    return _INTEGER_ROWS if geometry.integer_projections else _FLOAT_ROWS
+    if geometry.integer_projections:
+        return _INTEGER_ROWS
+    return _FLOAT_ROWS if set(geometry.weight_formats) <= {"fp16", "fp32"} else _INT4_ROWS

@@ -1,0 +1,73 @@
+"""Splits wide int4 projections into sums of narrower ones.
+
+Beyond 4,096 inputs, the CPU plugin adds up in one order for up to four rows and in another for
+more, so that prefill and decode would disagree in the last bits.
+"""
+
+from functools import reduce
+from itertools import pairwise
+from math import ceil, prod
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from pipeline.graph.nodes import redirect, reshape
+from pipeline.graph.weights import Projection
+
+_WIDEST = 4096
+_STEP = 64  # inputs; weights with one scale per channel are cut at multiples of this
+
+
+def split_wide(projections: list[Projection]) -> None:
+    for projection in projections:
+        node = projection.node
+        if projection.format.startswith("int4") and node.get_transpose_b():
+            shape = node.get_input_shape(1)
+            if len(shape) == 2 and shape[1] > _WIDEST:
+                redirect(node, _in_parts(projection, shape[1]))
+
+
+def _in_parts(projection: Projection, width: int) -> ov.Node:
+    _, slices, *group = projection.stored.shape
+    step = max(1, _STEP // prod(group))
+    count = ceil(width / _WIDEST)
+    edges = [*range(0, slices, ceil(slices / count / step) * step), slices]
+    widths = np.diff(edges) * prod(group)
+    parts = ops.variadic_split(projection.node.input_value(0), np.int32(-1), widths).outputs()
+    products = (
+        ops.matmul(part, _weights(projection, slice(*span)), False, True)
+        for part, span in zip(parts, pairwise(edges), strict=True)
+    )
+    return reduce(ops.add, products)
+
+
+def _weights(projection: Projection, span: slice) -> ov.Node:
+    """Decompression in the form that the export tools write, and the plugin recognises."""
+    assert projection.scale is not None
+    precision = projection.scale.get_element_type()
+    weights = ops.convert(_cut(projection.stored, span), precision)
+    if projection.zero_point is not None:
+        weights = ops.subtract(weights, ops.convert(_cut(projection.zero_point, span), precision))
+    weights = ops.multiply(weights, _cut(projection.scale, span))
+    if len(weights.shape) == 3:
+        weights = reshape(weights, weights.shape[0], -1)
+    return ops.convert(weights, "f32")
+
+
+def _cut(constant: ov.Node, span: slice) -> ov.Node:
+    """A slice of axis 1, unless the constant is broadcast along it."""
+    shape, element = list(constant.shape), constant.get_element_type()
+    if len(shape) < 2 or shape[1] == 1:
+        return constant
+    values = constant.get_data()
+    if element.bitwidth == 4:  # two to a byte, the low half first
+        packed = values.view(np.uint8)
+        values = np.stack([packed & 15, packed >> 4], -1).ravel()[: prod(shape)].reshape(shape)
+    values = values[:, span]
+    tensor = ov.Tensor(element, list(values.shape))
+    if element.bitwidth == 4:
+        flat = np.append(values, np.zeros(values.size % 2, np.uint8))
+        values = (flat[::2] | flat[1::2] << 4).view(tensor.data.dtype)
+    tensor.data[:] = values
+    return ov.op.Constant(tensor)

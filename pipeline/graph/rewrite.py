@@ -93,7 +93,6 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         integer.decompress_after_lookup(find_tables(list(upstream([hidden]))))
 
     body, head = model_of(outputs, "body"), model_of([logits], "head")
-    for part in (body, head):
     return Rewritten(body, head, geometry)
 
 

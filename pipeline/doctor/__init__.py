@@ -1,0 +1,1 @@
+"""Reports on this machine and its NPU, tries a model on it, and manages the cache."""

@@ -1,0 +1,70 @@
+"""Reports on this machine, then checks and times a model on it. Also manages the cache."""
+
+import argparse
+import json
+from collections.abc import Iterable
+
+from pipeline import PipelineError
+from pipeline.cli import add_model_arguments, open_pipeline, printable, run_command
+from pipeline.doctor import display
+from pipeline.doctor.cached import list_entries, remove_entries
+from pipeline.doctor.report import Report, machine_report, model_report, timing_report
+from pipeline.runtime.devices import NO_NPU
+from pipeline.store import Store
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    store = Store(args.cache_dir)
+    report: Report = {}
+
+    def show(part: Report, lines: Iterable[str]) -> None:
+        report.update(part)
+        if not args.json:
+            print(printable("\n".join(lines)), flush=True)
+
+    try:
+        if args.list:
+            entries = list_entries(store)
+            show({"entries": entries}, display.entry_lines(entries, f"{store.root} holds"))
+        elif args.remove is not None:
+            entries = remove_entries(store, args.remove)
+            show({"removed": entries}, display.entry_lines(entries, "Removed"))
+        else:
+            machine = machine_report(store)
+            show(machine, display.machine_lines(machine))
+            if not args.no_model:
+                model = _try_model(args)
+                show({"model": model}, display.model_lines(model))
+                return int(model["device_reason"] not in (None, NO_NPU))
+    except PipelineError as error:
+        report["error"] = str(error)
+        raise
+    finally:  # a bug report is wanted most when something failed
+        if args.json:
+            print(json.dumps(report, indent=2), flush=True)
+    return 0
+
+
+def _try_model(args: argparse.Namespace) -> Report:
+    with open_pipeline(args, self_check=args.self_check and "again") as llm:
+        if args.compile:
+            llm.compile_all()
+            return model_report(llm)
+        return model_report(llm) | {"timing": timing_report(llm)}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m pipeline.doctor", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--no-model", action="store_true", help="report on the machine, and load no model")
+    add("--compile", action="store_true", help="compile every shape now, instead of timing")
+    add("--list", action="store_true", help="list the cached models")
+    add("--remove", metavar="NAME", help="remove a model from the cache, or one entry by its id")
+    add_model_arguments(parser)
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(main)

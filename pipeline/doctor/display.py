@@ -1,0 +1,65 @@
+"""The reports as lines of text."""
+
+from collections.abc import Iterator
+
+from pipeline.doctor.report import Report
+
+_BACKENDS = {
+    "native": "native (C)",
+    "copy_to": "copy_to, the slower fallback. Install with a C compiler, and unset KVCOPY_BACKEND.",
+}
+
+
+def machine_lines(report: Report) -> Iterator[str]:
+    yield _line("System", f"{report['system']}, {_size(report['memory_bytes'])} of memory")
+    for package, version in report["versions"].items():
+        yield _line(package, version or "not installed")
+    for device, name in report["devices"].items():
+        yield _line(device, name)
+    if npu := report["npu"]:
+        major, minor = divmod(npu["compiler"], 1 << 16)
+        yield _line("NPU platform", f"{npu['platform']}, {npu['tiles']} tiles")
+        yield _line("NPU driver", f"{npu['driver']}, compiler {major}.{minor}")
+    else:
+        yield _line("NPU", f"not found. {report['no_npu_cause']}")
+    yield _line("KV copy", _BACKENDS[report["copy_backend"]])
+    cache = report["cache"]
+    yield _line("Cache", f"{cache['path']}, {_size(cache['bytes'])} in {cache['entries']} entries")
+
+
+def model_lines(model: Report) -> Iterator[str]:
+    yield _line("Model", f"{model['name']}, {' and '.join(model['weights'])}")
+    yield _line("Runs on", ". ".join(filter(None, [model["device"], model["device_reason"]])))
+    yield _line("Windows", " / ".join(f"{window:,}" for window in model["windows"]))
+    if check := model["self_check"]:
+        yield _line(
+            "Self-check",
+            f"passed. Logits differ from the CPU's by {check['logit_error']:.1%} "
+            f"({check['logit_tolerance']:.0%} allowed), and cached rows by "
+            f"{check['row_error']:.1%} ({check['row_tolerance']:.0%} allowed).",
+        )
+    else:
+        yield _line("Self-check", "is for the NPU" if model["device"] == "CPU" else "skipped")
+    if timing := model.get("timing"):
+        yield _line(
+            "Timing",
+            f"first token in {timing['first_token_seconds']:.2f} s for {timing['prompt_tokens']} "
+            f"tokens, then {timing['tokens_per_second']:.1f} tokens/s",
+        )
+    else:
+        yield _line("Compiled", "every shape is in the cache")
+
+
+def entry_lines(entries: list[Report], verb: str) -> Iterator[str]:
+    for entry in entries:
+        size = _size(entry["bytes"])
+        yield f"{entry['id']}  {entry['kind']:10} {size:>9}  {entry['last_used']}  {entry['label']}"
+    yield f"{verb} {_size(sum(entry['bytes'] for entry in entries))} in {len(entries)} entries."
+
+
+def _line(name: str, text: str) -> str:
+    return f"{name:21}{text}"
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

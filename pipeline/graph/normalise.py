@@ -32,6 +32,10 @@ def normalise(model: ov.Model, max_positions: int) -> list[Attention]:
     """Changes ``model`` in place, and returns its attention nodes from first to last."""
     _check_exported_form(model)
     windows = sliding_windows(model, max_positions)
+    if (cached_layers := len(model.get_sinks()) // 2) > len(windows):
+        raise UnsupportedModel(
+            f"Only {len(windows)} of the model's {cached_layers} layers use fused attention."
+        )
     paged_attention_transformation(model)
     nodes = of_type(model.get_ordered_ops(), "PagedAttentionExtension")
     if len(nodes) != len(windows):

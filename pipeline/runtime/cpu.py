@@ -6,9 +6,9 @@ from pipeline.graph.spec import Geometry, GraphForm
 from pipeline.runtime.profile import Profile, Properties, Rows
 
 _INTEGER_ROWS = Rows(plain=1, decode=1, prefill=8, overhead=3.5, bulk=64, bulk_window=1024)
-# The floating-point kernels are efficient up to 4 rows, and again from about 128.
-_FLOAT_ROWS = Rows(plain=1, decode=1, prefill=4, overhead=1.5, bulk=128)
-# The int4 kernels add up in another order for one row, and in a third for more than 80.
+# The floating-point kernels are efficient up to 4 rows. Above 80 they add up in another order.
+_FLOAT_ROWS = Rows(plain=1, decode=1, prefill=4, overhead=1.5, bulk=64)
+# With int4 weights they do so for a single row too.
 _INT4_ROWS = Rows(plain=2, decode=2, prefill=4, overhead=1.5, bulk=64)
 
 

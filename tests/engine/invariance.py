@@ -1,0 +1,45 @@
+"""Compares every way to compute the same tokens. Also runs alone, to be held to an instruction set.
+
+python -m tests.engine.invariance IR...
+"""
+
+import sys
+
+import numpy as np
+
+from tests.engine.helpers import FIRST_WINDOW, GREEDY, SAMPLED, cold, load, outcome, random_ids
+
+# Held to two tokens, random weights repeat what any drafter guesses.
+WORDS = [67, 68]
+REPETITIVE = {"logit_bias": {WORDS[0]: 30, WORDS[1]: 27}}
+
+
+def repetitive_prompt(length):
+    return random_ids(length - 20) + WORDS[:1] * 20
+
+
+def check_default_shapes(ir):
+    llm, plain = load(ir), load(ir, speculate=False)
+    prompt = repetitive_prompt(FIRST_WINDOW - 40)
+    for style in (GREEDY, SAMPLED):
+        options = style | REPETITIVE | {"max_new_tokens": 50}
+        expected = cold(plain, prompt, **options)
+        drafted = cold(llm, prompt, **options)
+        assert outcome(drafted) == outcome(expected), "speculation"
+        for cached in (len(prompt) - 1, len(prompt) - 3, 130):
+            cold(llm, prompt[:cached], max_new_tokens=1)
+            warm = llm.generate(prompt, **options)
+            assert (warm.cached_tokens, outcome(warm)) == (cached, outcome(expected)), "warm"
+        assert style is SAMPLED or drafted.tokens_per_step > 1
+
+    decoded = llm.kv_cache()
+    ids = prompt + expected.token_ids[:-1]
+    whole = llm.logits(ids)
+    assert np.array_equal(llm.kv_cache(), decoded), "rows from prefill and from decode"
+    assert np.array_equal(llm.logits(ids[:150]), whole[:150]), "window"
+
+
+if __name__ == "__main__":
+    for folder in sys.argv[1:]:
+        print(folder, flush=True)
+        check_default_shapes(folder)

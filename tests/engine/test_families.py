@@ -1,0 +1,175 @@
+"""Each family against transformers, and proof that the comparison notices a broken feature."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import kvcopy
+from pipeline.runtime.cache import KVCache
+from pipeline.runtime.runner import Runner
+from pipeline.runtime.stage import Stage
+from tests.engine.helpers import (
+    FIRST_WINDOW,
+    GREEDY,
+    TOLERANCE,
+    cold,
+    load,
+    logprob_error,
+    random_ids,
+    shapes_of,
+)
+from tests.support.recipes import FAMILIES, RECIPES
+from tests.support.reference import reference_model
+
+PROMPT = random_ids(FIRST_WINDOW - 41)  # far enough from the window's end to start in it
+NEW_TOKENS = 50
+CLEARLY_WRONG = 4 * TOLERANCE
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
+
+# Features that live in the exported graph. Each entry takes one out of the reference, by
+# overriding its configuration or by resetting the parameters with that name.
+WITHOUT = {
+    "llama": [{"rope_parameters": PLAIN_ROPE}],
+    "llama2": [{"rope_parameters": PLAIN_ROPE}],
+    "mistral": [{"sliding_window": 25}],
+    "qwen2": ["_proj.bias"],
+    "qwen3": ["k_norm"],
+    "gemma2": [
+        {"sliding_window": 25},
+        {"layer_types": ["sliding_attention"] * 4},
+        {"final_logit_softcapping": None},
+        {"query_pre_attn_scalar": 32},
+    ],
+    "gemma3": [
+        {"sliding_window": 25},
+        {"rope_parameters": {"sliding_attention": PLAIN_ROPE, "full_attention": PLAIN_ROPE}},
+    ],
+    "smollm3": [{"no_rope_layers": [1, 1, 1]}],
+    "granite": [{"attention_multiplier": 0.25}, {"logits_scaling": 1.0}],
+    "gpt2": ["wpe"],
+    "opt": ["embed_positions"],
+}
+
+
+def logits_of(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def errors(llm, reference):
+    """Of every position through prefill, and of a reply that decodes across a window's end."""
+    reply = cold(llm, PROMPT, max_new_tokens=NEW_TOKENS, **GREEDY)
+    ids = PROMPT + reply.token_ids[:-1]
+    expected = logits_of(reference, ids)
+    prefill = np.abs(llm.logits(ids) - expected).max()
+    return prefill, logprob_error(llm, reply, expected[len(PROMPT) - 1 :])
+
+
+def reference_without(checkpoint, feature):
+    if isinstance(feature, dict):
+        return reference_model(checkpoint, **feature)
+    model = reference_model(checkpoint)
+    for name, parameter in model.named_parameters():
+        if feature in name:
+            parameter.data.fill_("norm" in name)
+    return model
+
+
+def lose_the_last_row_of_each_chunk(patch):
+    run = kvcopy.Plan.run
+    patch.setattr(kvcopy.Plan, "run", lambda plan, a, b, n: run(plan, a, b, n - (n > 1)))
+
+
+def lose_the_rows_at_a_new_window(patch):
+    patch.setattr(KVCache, "take", lambda new, old, count: new.tokens.extend(old.tokens[:count]))
+
+
+def ignore_the_sliding_window(patch):
+    fill = Stage._fill_mask
+    patch.setattr(Stage, "_fill_mask", lambda stage, mask, _, *rest: fill(stage, mask, 0, *rest))
+
+
+def never_switch_rope(patch):
+    run = Stage.run
+    patch.setattr(Stage, "run", lambda stage, cache, tokens, _: run(stage, cache, tokens, 1))
+
+
+def faults_for(family):
+    features = " ".join(RECIPES[family].features)
+    yield lose_the_last_row_of_each_chunk
+    yield lose_the_rows_at_a_new_window
+    if "sliding window" in features:
+        yield ignore_the_sliding_window
+    if "LongRoPE" in features:
+        yield never_switch_rope
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tiny):
+    model = tiny(request.param)
+    with load(model.ir) as llm:
+        yield request.param, llm, model.checkpoint
+
+
+def test_it_matches_transformers(family):
+    _, llm, checkpoint = family
+    shapes = shapes_of(llm)
+    assert shapes.widest_prefill(FIRST_WINDOW) < len(PROMPT)
+    assert len(PROMPT) < shapes.windows[0] < len(PROMPT) + NEW_TOKENS - 1
+    assert max(errors(llm, reference_model(checkpoint))) < TOLERANCE
+
+
+def test_a_fault_in_the_engine_would_be_noticed(family):
+    name, llm, checkpoint = family
+    reference = reference_model(checkpoint)
+    for fault in faults_for(name):
+        with pytest.MonkeyPatch.context() as patch:
+            fault(patch)
+            assert max(errors(llm, reference)) > CLEARLY_WRONG, fault.__name__
+
+
+def test_a_feature_lost_from_the_graph_would_be_noticed(family):
+    name, llm, checkpoint = family
+    features = WITHOUT.get(name, [])
+    if "LongRoPE" in RECIPES[name].features:
+        rope = reference_model(checkpoint).config.rope_parameters
+        features = [{"rope_parameters": rope | {"long_factor": rope["short_factor"]}}]
+    assert features
+    for feature in features:
+        assert max(errors(llm, reference_without(checkpoint, feature))) > CLEARLY_WRONG, feature
+
+
+def test_a_lost_cap_on_attention_would_be_noticed(tiny, tmp_path):
+    model = tiny("gemma2")
+    config = shutil.copytree(model.ir, tmp_path / "ir") / "config.json"
+    uncapped = json.loads(config.read_bytes()) | {"attn_logit_softcapping": None}
+    config.write_text(json.dumps(uncapped), "utf-8")
+    expected = logits_of(reference_model(model.checkpoint), PROMPT[:40])
+    assert np.abs(load(config.parent).logits(PROMPT[:40]) - expected).max() > CLEARLY_WRONG
+
+
+@pytest.mark.parametrize("name", [f for f in FAMILIES if "LongRoPE" in RECIPES[f].features])
+def test_longrope_follows_the_committed_length(tiny, name, monkeypatch):
+    llm, reference = load(tiny(name).ir), reference_model(tiny(name).checkpoint)
+    switch = RECIPES[name].tiny["original_max_position_embeddings"]
+    for length in (5, switch - 1, switch, switch + 1):
+        ids = PROMPT[:length]
+        assert np.abs(llm.logits(ids) - logits_of(reference, ids)).max() < TOLERANCE
+
+    def error_across_the_switch():
+        prompt = PROMPT[: switch - 6]
+        reply = cold(llm, prompt, max_new_tokens=14, **GREEDY)
+        ids = prompt + reply.token_ids[:-1]
+        short, long = logits_of(reference, ids[:switch]), logits_of(reference, ids)
+        return logprob_error(llm, reply, [*short[len(prompt) - 1 :], *long[switch:]])
+
+    assert error_across_the_switch() < TOLERANCE
+    # The cache now holds long factors, which a short prompt with the same start must not use.
+    short = llm.generate(PROMPT[:20], max_new_tokens=1, **GREEDY)
+    assert logprob_error(llm, short, logits_of(reference, PROMPT[:20])[-1:]) < TOLERANCE
+
+    monkeypatch.setattr(Runner, "_is_long", lambda runner, length: False)  # never recompute
+    assert error_across_the_switch() > CLEARLY_WRONG

@@ -1,0 +1,69 @@
+"""Speculation changes the number of steps, and nothing else."""
+
+import pytest
+
+from tests.engine.helpers import (
+    CONTEXT,
+    FIRST_WINDOW,
+    GREEDY,
+    SAMPLED,
+    cold,
+    load,
+    outcome,
+    random_ids,
+)
+from tests.engine.invariance import REPETITIVE, repetitive_prompt
+
+PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.02}
+STYLES = {
+    "greedy": GREEDY,
+    "seeded": SAMPLED,
+    "greedy with penalties": GREEDY | PENALTIES,
+    "seeded with penalties": SAMPLED | PENALTIES,
+}
+
+
+def same_reply(llm, plain, prompt, **options):
+    drafted, expected = (cold(each, prompt, **REPETITIVE | options) for each in (llm, plain))
+    assert outcome(drafted) == outcome(expected)
+    assert expected.steps == len(expected.token_ids) - 1
+    return drafted
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_reply_across_a_window_and_up_to_the_last_slot(llm, plain, style):
+    for start in range(FIRST_WINDOW - 44, FIRST_WINDOW - 40):  # drafts meet each end differently
+        reply = same_reply(llm, plain, repetitive_prompt(start), **STYLES[style])
+        assert (start + len(reply.token_ids), reply.finish_reason) == (CONTEXT + 1, "length")
+        assert reply.tokens_per_step > 1
+
+
+def test_drafts_that_are_mostly_wrong_leave_no_trace(llm, plain):
+    same_reply(llm, plain, random_ids(40) * 3, max_new_tokens=80, **SAMPLED, logit_bias=None)
+
+
+def test_a_limit_or_stop_string_inside_a_draft(llm, plain):
+    prompt = repetitive_prompt(40)
+    whole = same_reply(llm, plain, prompt, max_new_tokens=40, **GREEDY)
+    assert whole.tokens_per_step > 1
+    for count in range(20, 32):
+        for ending in ({"max_new_tokens": count}, {"stop": whole.text[2:count]}):
+            reply = same_reply(llm, plain, prompt, **GREEDY | ending)
+            assert len(reply.token_ids) <= count
+            history = prompt + reply.token_ids
+            assert llm.generate([*history, 7], max_new_tokens=1).cached_tokens == len(history) - 1
+
+
+def test_streamed_pieces_are_the_same(llm, plain):
+    options = SAMPLED | REPETITIVE | {"max_new_tokens": 40}
+    assert list(llm.stream(repetitive_prompt(40), **options)) == list(
+        plain.stream(repetitive_prompt(40), **options)
+    )
+
+
+@pytest.mark.parametrize("family", ["phi3", "mistral"])
+def test_drafts_at_a_rope_switch_and_in_a_sliding_window(tiny, family):
+    llm, plain = (load(tiny(family).ir, speculate=choice) for choice in (True, False))
+    for start in range(70, 74):
+        reply = same_reply(llm, plain, repetitive_prompt(start), max_new_tokens=45, **GREEDY)
+        assert reply.tokens_per_step > 1

@@ -95,7 +95,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--reply-tokens", 96, "longest reply in a workload"),
         ("--turns", 10, "turns of the chat"),
         ("--turn-tokens", 40, "longest reply in a chat"),
-        ("--window", 256, "the window that a reply outgrows"),
+        ("--window", 576, "the window that a reply outgrows"),
         ("--long-turns", 500, "turns of the long chat"),
         ("--long-context", 512, "max_context in the long chat"),
         ("--lookup-tokens", 3, "length of a draft in the peers' prompt lookup"),

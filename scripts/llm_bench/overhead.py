@@ -25,7 +25,7 @@ _SERVER_PAIRS = 4  # a round
 
 
 def host(bench: Bench) -> None:
-    """The share of a decode step that is spent outside ``InferRequest.infer``.
+    """The share of a decode step that is spent outside the compiled models.
 
     The estimate for a large vocabulary adds what the sampler takes longer on synthetic logits of
     that size. It keeps the model's time as it is, though a larger head would lengthen it.

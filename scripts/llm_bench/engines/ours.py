@@ -13,28 +13,27 @@ from pipeline import StaticLLMPipeline
 _seconds: dict[str, float] = defaultdict(float)
 
 
-def _watch(owner: type, name: str) -> None:
+def _watch(owner: type, name: str, total: str) -> None:
     method: Callable[..., Any] = getattr(owner, name)
 
     def timed(*args: Any, **kwargs: Any) -> Any:
         began = time.perf_counter()
         result = method(*args, **kwargs)
-        _seconds[name] += time.perf_counter() - began
+        _seconds[total] += time.perf_counter() - began
         return result
 
     setattr(owner, name, timed)
 
 
-_watch(ov.InferRequest, "infer")
-_watch(ov.Core, "import_model")
-_watch(ov.Core, "compile_model")
+for _call in ("infer", "start_async", "wait"):
+    _watch(ov.InferRequest, _call, "infer")
+for _call in ("import_model", "compile_model"):
+    _watch(ov.Core, _call, _call)
 
 
 class Engine:
     def __init__(self, **options: Any) -> None:
-        self._options = options
         self._llm = StaticLLMPipeline(**options)
-        self._size_class = 0
         _seconds.clear()  # the tokenizer is compiled on every start
 
     def has_compiled(self) -> bool:
@@ -71,16 +70,6 @@ class Engine:
         return clock.steps
 
     def _first_turn(self, request: Request) -> list[Step]:
-        # A pipeline keeps a window that is too large rather than load another, so a short prompt
-        # after a long one gets a new pipeline, as a new chat would.
-        length = len(self._llm.encode(request.prompt)) + request.new_tokens
-        size_class = max(length - 1, 255).bit_length()
-        if size_class < self._size_class:
-            self._llm.close()
-            self._llm = StaticLLMPipeline(**self._options)
-            self._llm.prepare(request.prompt)
-            self._llm.generate(request.prompt[:32], max_new_tokens=4, ignore_eos=True)
-        self._size_class = size_class
         self._llm.reset()
         self._llm.prepare(request.prompt)
         return self.reply(request)

@@ -66,9 +66,12 @@ class AttentionBuilder:
             scores = ops.tanh(ops.multiply(scores, floats(1 / inputs.soft_cap)))
             scores = ops.multiply(scores, floats(inputs.soft_cap))
         weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
-        if scale_tensors:
-            weights = ops.multiply(weights, self._with_past(scale_tensors[1], value_scale))
+        scales = self._with_past(scale_tensors[1], value_scale) if scale_tensors else None
         values = self._with_past(value_tensor, value)
+        if scales is not None and self._form.half_precision and value_tensor.transposed:
+            values = ops.multiply(values, scales)  # a weight times a scale is too small for fp16
+        elif scales is not None:
+            weights = ops.multiply(weights, scales)
         mixed = ops.matmul(weights, values, False, value_tensor.transposed)
 
         return ops.transpose(reshape(mixed, 1, layer.heads, -1, layer.value_size), [0, 2, 1, 3])

@@ -1,5 +1,7 @@
 """Prompts, comparisons, and the few looks inside a pipeline that the engine's tests need."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pipeline import StaticLLMPipeline
@@ -15,7 +17,10 @@ SAMPLED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}
 
 
 def load(ir, **options):
-    return StaticLLMPipeline(ir, "CPU", **{"max_context": CONTEXT} | options)
+    llm = StaticLLMPipeline(ir, "CPU", **{"max_context": CONTEXT} | options)
+    # On a busy machine the clock could decide that drafts never pay.
+    llm._runner.shapes = replace(shapes_of(llm), follow_timings=False)
+    return llm
 
 
 def shapes_of(llm):

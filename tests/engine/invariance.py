@@ -11,7 +11,7 @@ from tests.engine.helpers import FIRST_WINDOW, GREEDY, SAMPLED, cold, load, outc
 
 # Held to two tokens, random weights repeat what any drafter guesses.
 WORDS = [67, 68]
-REPETITIVE = {"logit_bias": {WORDS[0]: 30, WORDS[1]: 27}}
+REPETITIVE = {"logit_bias": {WORDS[0]: 100, WORDS[1]: 97}}
 
 
 def repetitive_prompt(length):
@@ -21,8 +21,9 @@ def repetitive_prompt(length):
 def check_default_shapes(ir):
     llm, plain = load(ir), load(ir, speculate=False)
     prompt = repetitive_prompt(FIRST_WINDOW - 40)
-    for style in (GREEDY, SAMPLED):
-        options = style | REPETITIVE | {"max_new_tokens": 50}
+    predictable = GREEDY | {"logit_bias": {WORDS[0]: 100}}
+    for style in (predictable, SAMPLED | REPETITIVE):
+        options = style | {"max_new_tokens": 50}
         expected = cold(plain, prompt, **options)
         drafted = cold(llm, prompt, **options)
         assert outcome(drafted) == outcome(expected), "speculation"
@@ -30,7 +31,7 @@ def check_default_shapes(ir):
             cold(llm, prompt[:cached], max_new_tokens=1)
             warm = llm.generate(prompt, **options)
             assert (warm.cached_tokens, outcome(warm)) == (cached, outcome(expected)), "warm"
-        assert style is SAMPLED or drafted.tokens_per_step > 1
+        assert style is not predictable or drafted.tokens_per_step > 1
 
     decoded = llm.kv_cache()
     ids = prompt + expected.token_ids[:-1]

@@ -64,7 +64,8 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
     for index, attention in enumerate(attentions):
         # Fused attention has no soft cap, so the export loses it.
         soft_cap = config.get("attn_logit_softcapping")
-        inputs = AttentionInputs(*attention.node.input_values()[:3], attention.scale, soft_cap)
+        query, key, value = attention.node.input_values()[:3]
+        inputs = AttentionInputs(query, key, value, attention.scale, soft_cap)
         redirect(attention.output, builder.build(index, attention.layer, inputs))
 
     hidden, head_projection, hidden_size = _cut_off_head(logits)

@@ -4,11 +4,12 @@ import logging
 from dataclasses import dataclass
 
 import openvino as ov
+import openvino.opset13 as ops
 
 from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
 from pipeline.runtime.bring_up import bring_up
 from pipeline.runtime.cpu import cpu_profile
-from pipeline.runtime.npu import Npu, find_npu, npu_profile, runs_on
+from pipeline.runtime.npu import Npu, as_text, find_npu, npu_profile, runs_on
 from pipeline.runtime.profile import Profile, Properties
 from pipeline.runtime.runner import Runner
 from pipeline.runtime.self_check import Verdict
@@ -80,11 +81,20 @@ def _check_properties(device: str, properties: Properties) -> None:
     """A plugin would refuse a wrong one only when it compiles, and NPUW drops some unseen."""
     for name, value in properties.items():
         try:
-            core = ov.Core()
-            core.get_versions(device)  # loads the plugin; until then, the core takes anything
-            core.set_property(device, {name: value})
+            _try_property(device, name, value)
         except (RuntimeError, TypeError) as error:
             raise InvalidInput(
                 f"OpenVINO's {device} plugin does not accept the property {name}={value!r}. "
                 "Check its name and its value, and that it is meant for this device."
             ) from error
+
+
+def _try_property(device: str, name: str, value: object) -> None:
+    core = ov.Core()
+    if device == "NPU" and name.startswith("NPUW_"):  # only a compile reads all of these
+        given = ops.parameter([1], ov.Type.f32)
+        properties = {name: as_text(value), "NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}
+        core.compile_model(ov.Model([ops.relu(given)], [given]), device, properties)
+    else:
+        core.get_versions(device)  # loads the plugin; until then, the core takes anything
+        core.set_property(device, {name: value})

@@ -67,7 +67,7 @@ def runs_on(properties: Properties) -> list[str]:
 
 
 def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None) -> Profile:
-    overrides = {name: _as_text(value) for name, value in overrides.items()}
+    overrides = {name: as_text(value) for name, value in overrides.items()}
     devices = runs_on(overrides)
     top = max(_WINDOWS[-1], ceil((max_context or 0) / 64) * 64)
     return Profile(
@@ -86,8 +86,8 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
         windows=(*_WINDOWS[:-1], top),
         shares_weights=True,
         properties=lambda role, geometry: {**_properties(npu, role, geometry), **overrides},
+        # NPUW leaves the weights out of a folded model's blob unasked.
         blob_properties=lambda weights, batch: {
-            "CACHE_MODE": "OPTIMIZE_SIZE",
             "WEIGHTS_PATH": str(weights),
             "NPUW_WEIGHTS_BANK": batch,
         },
@@ -118,7 +118,7 @@ def _properties(npu: Npu, role: Role, geometry: Geometry) -> dict[str, str]:
         "NPUW_FALLBACK_EXEC": "NO",  # and so does whatever fails to run
         "NPUW_FOLD": "YES",
         "NPUW_FUNCALL_FOR_ALL": "YES",
-        "NPUW_MM_GATED": _as_text(npu.compiler >= _GATED_MATMUL_SINCE),
+        "NPUW_MM_GATED": as_text(npu.compiler >= _GATED_MATMUL_SINCE),
         "NPU_COMPILATION_MODE_PARAMS": _HIGHER_PRECISION
         + _PLATFORM_PARAMETERS.get(npu.platform, ""),
     }
@@ -149,7 +149,7 @@ def _device_zeros(core: ov.Core, shape: tuple[int, ...], dtype: str) -> np.ndarr
     return array
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """NPUW reads its options as text, and text is what can be sent to another process."""
     if isinstance(value, bool):
         return "YES" if value else "NO"

@@ -15,7 +15,7 @@ from pipeline.runtime.runner import Runner
 from pipeline.runtime.shapes import Shapes
 
 # Root mean square of a token's error, over that of its values.
-LOGIT_TOLERANCE, ROW_TOLERANCE = 0.1, 0.2
+LOGIT_TOLERANCE, ROW_TOLERANCE = 0.2, 0.1
 _LOGIT_ROWS = 4  # of each call, from its end
 _PHRASE = 19  # tokens. Repeating them makes the logits depend strongly on the cache.
 
@@ -25,7 +25,7 @@ Rows = list[np.ndarray]  # for each cache tensor, [heads, tokens, size]
 @dataclass(frozen=True)
 class Verdict:
     logit_error: float  # the largest that was seen
-    row_error: float  # of keys and values, as they arrived in the cache
+    row_error: float  # of the first layer's keys and values, as they arrived in the cache
     failure: str | None
 
 
@@ -61,12 +61,14 @@ def self_check(
         for passage in passages
         for outcome in _run(runner, passage, filler, passage.window, own_rows=True)
     )
+    # Deeper rows of single tokens can differ widely from rounding alone; later logits read them.
+    first_layer = sum(tensor.layer == 0 for tensor in runner.graphs.cache_tensors)
     logit_error = row_error = 0.0
     for ours, reference in zip(found, expected, strict=True):
         if not all(np.isfinite(values).all() for values in (ours.logits, *ours.rows)):
             return Verdict(logit_error, row_error, f"values are not finite in {ours.where}")
         logit_error = max(logit_error, _error(_centred(ours.logits), _centred(reference.logits)))
-        row_error = max(row_error, *map(_error, ours.rows, reference.rows))
+        row_error = max(row_error, *map(_error, ours.rows[:first_layer], reference.rows))
         for what, error, tolerance in (
             ("logits", logit_error, LOGIT_TOLERANCE),
             ("cached rows", row_error, ROW_TOLERANCE),

@@ -1,0 +1,130 @@
+"""Compiling ahead, the self-check, and what each device argument does when either fails."""
+
+import json
+import re
+import shutil
+
+import openvino as ov
+import pytest
+
+from pipeline import DeviceUnavailable, InvalidInput, StaticLLMPipeline
+from pipeline.runtime.compiler import Compiler
+from pipeline.runtime.npu import Npu, find_npu
+from pipeline.runtime.stage import Stage
+from tests.npu.faults import FAULTS
+from tests.npu.helpers import GREEDY, LABEL, WINDOWS, load, random_ids
+
+pytestmark = pytest.mark.usefixtures("small_windows")
+without_npu = pytest.mark.skipif(bool(find_npu(ov.Core())), reason="needs a machine with no NPU")
+
+
+@pytest.fixture
+def model(tiny):
+    return tiny("llama", "int8").ir
+
+
+@pytest.fixture(autouse=True)
+def status_lines(caplog):
+    caplog.set_level("INFO", "pipeline")
+
+
+def test_a_second_start_compiles_and_checks_nothing(model, cache, caplog):
+    llm = load(model, "auto", cache_dir=cache)
+    assert (llm.device, llm.device_check.failure, caplog.messages) == (LABEL, None, [])
+
+
+def test_a_reply_never_waits_for_a_model(model, cache, monkeypatch):
+    llm = load(model, cache_dir=cache)
+    monkeypatch.delattr(Compiler, "_import")
+    assert llm.generate(random_ids(40), **GREEDY).finish_reason == "length"
+    assert llm.kv_layout().window == WINDOWS[-1]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, fault):
+    method, faulty, message = FAULTS[fault]
+    with monkeypatch.context() as patch:
+        patch.setattr(Stage, method, faulty)
+        with pytest.raises(DeviceUnavailable, match=message):
+            load(model, cache_dir=cache, self_check="again")
+    with pytest.raises(DeviceUnavailable, match=message):
+        load(model, cache_dir=cache)
+
+    caplog.clear()
+    llm = load(model, "auto", cache_dir=cache)
+    assert llm.device == "CPU"
+    assert re.search(message, llm.device_reason)
+    assert caplog.messages == [f"{llm.device_reason} Using the CPU."]
+
+    unchecked = load(model, cache_dir=cache, self_check=False)
+    assert (unchecked.device, unchecked.device_check) == (LABEL, None)
+
+
+def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatch, caplog):
+    monkeypatch.setattr("pipeline.runtime.devices.Npu", lambda: Npu(driver="2"))
+    load(model, cache_dir=cache)
+    assert "Compiling 5 of 5" in caplog.text
+    assert "Checking" in caplog.text
+
+
+def test_blobs_that_do_not_load_are_made_again(model, cache, caplog):
+    expected = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
+    for blob in cache.rglob("*.blob"):  # the CPU's too, which the check needs
+        blob.write_bytes(bytes(blob.stat().st_size))
+    reply = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
+    assert reply.logprobs == expected.logprobs
+    assert "The CPU cannot load" in caplog.text
+    assert f"The {LABEL} cannot load" in caplog.text
+
+
+def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):
+    shutil.rmtree(cache / "compiled")
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.runtime.batch_compiler._CHILD", "import os; os._exit(134)")
+        with pytest.raises(DeviceUnavailable, match="compiler crashed"):
+            load(model, cache_dir=cache)
+    caplog.clear()
+    llm = load(model, "auto", cache_dir=cache)
+    assert (llm.device, "compiler crashed" in llm.device_reason) == ("CPU", True)
+    assert "Compiling" not in caplog.text
+    assert load(model, cache_dir=cache, self_check=False).device == LABEL  # "NPU" tries again
+
+
+def test_a_refused_compile_gives_its_cause(model, cache):
+    with pytest.raises(DeviceUnavailable, match=r"cannot compile .*XPU.* not registered"):
+        load(model, properties={"NPUW_DEVICES": "XPU"}, cache_dir=cache)
+
+
+def test_weights_that_the_npu_cannot_take_are_refused_before_compiling(tiny, tmp_path, caplog):
+    model = shutil.copytree(tiny("llama", "int4").ir, tmp_path / "model")
+    config = json.loads((model / "config.json").read_bytes()) | {"_name_or_path": "owner/name"}
+    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    command = "python -m pipeline.doctor --compile --device NPU --weights int4 --model owner/name"
+    with pytest.raises(DeviceUnavailable, match=f"groups of 64.*{command}"):
+        load(model)
+    assert load(model, "auto").device == "CPU"
+    assert "Compiling" not in caplog.text
+
+
+@without_npu
+def test_with_no_npu_auto_says_so_and_npu_is_an_error(model, cache, caplog):
+    llm = StaticLLMPipeline(model, cache_dir=cache, properties={"NPU_TURBO": True})
+    assert (llm.device, caplog.messages) == ("CPU", ["No NPU was found. Using the CPU."])
+    with pytest.raises(DeviceUnavailable, match="No NPU"):
+        StaticLLMPipeline("no such model, so nothing was fetched", "NPU")
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "value"),
+    [
+        ("NPU", "NPUW_FLOD", "YES"),
+        ("NPU", "NPUW_FOLD", "perhaps"),
+        ("NPU", "NO_SUCH_PROPERTY", 1),
+        ("CPU", "INFERENCE_NUM_THREADS", "many"),
+        ("CPU", "NPU_TURBO", "YES"),
+    ],
+)
+def test_a_wrong_property_is_named(model, device, name, value):
+    properties = {name: value} | ({"NPUW_DEVICES": "CPU"} if device == "NPU" else {})
+    with pytest.raises(InvalidInput, match=name):
+        StaticLLMPipeline(model, device, properties=properties)

@@ -1,0 +1,100 @@
+"""python -m pipeline.doctor"""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import kvcopy
+from pipeline.doctor import diagnosis
+from pipeline.doctor.__main__ import main
+from pipeline.errors import InvalidInput
+from pipeline.runtime.stage import Stage
+from pipeline.store import Store
+from tests.npu.faults import FAULTS
+from tests.npu.helpers import LABEL
+
+
+@pytest.fixture
+def doctor(tiny, cache, monkeypatch, capsys):
+    """Runs the command on the cache's model, and gives its status and output."""
+
+    def run(*arguments):
+        options = ["--model", tiny("llama", "int8").ir, "--cache-dir", cache]
+        options += ["--max-context", 128, "--prefill-rows", 32]
+        monkeypatch.setattr(sys, "argv", ["doctor", *map(str, [*options, *arguments])])
+        return main(), capsys.readouterr().out
+
+    return run
+
+
+def test_it_checks_and_times_the_model(doctor, cache):
+    status, text = doctor("--property", "NPUW_DEVICES=CPU")
+    assert status == 0
+    assert all(part in text for part in (str(cache), LABEL, "passed", "tokens/s", "openvino"))
+
+
+def test_a_failed_check_fails_the_command_until_it_passes(doctor, monkeypatch):
+    method, faulty, message = FAULTS["stale rows"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Stage, method, faulty)
+        status, text = doctor("--property", "NPUW_DEVICES=CPU", "--json")
+    model = json.loads(text)["model"]
+    assert (status, model["device"], message in model["device_reason"]) == (1, "CPU", True)
+    assert model["timing"]["tokens_per_second"] > 0
+    assert doctor("--property", "NPUW_DEVICES=CPU", "--compile")[0] == 0
+
+
+def test_after_compiling_ahead_nothing_is_compiled(doctor, caplog):
+    caplog.set_level("INFO", "pipeline")
+    doctor("--device", "CPU", "--prefill-rows", 16, "--compile")
+    assert "Compiling" in caplog.text
+    caplog.clear()
+    doctor("--device", "CPU", "--prefill-rows", 16)
+    assert "Compiling" not in caplog.text
+
+
+def test_a_model_is_listed_and_removed(doctor, cache):
+    Store(cache).fetch("exports", 1, lambda folder: None, label="tiny-llama-2, int8")
+    entries = json.loads(doctor("--list", "--json")[1])["entries"]
+    assert {"graphs", "compiled", "verdicts"} < {entry["kind"] for entry in entries}
+    with pytest.raises(InvalidInput, match="nothing named 'tiny'"):
+        doctor("--remove", "tiny")
+    doctor("--remove", "tiny-llama")
+    (left,) = Store(cache).entries()
+    assert left.label in doctor("--remove", left.path.name)[1]
+    assert not Store(cache).entries()
+
+
+def test_json_is_whole_even_when_the_model_fails(tmp_path):
+    command = [sys.executable, "-m", "pipeline.doctor", "--json", "--model", tmp_path]
+    run = subprocess.run(command, capture_output=True, encoding="utf-8")
+    report = json.loads(run.stdout)
+    assert (run.returncode, run.stderr) == (1, f"Error: {report['error']}\n")
+    assert "CPU" in report["devices"]
+    assert report["copy_backend"] == kvcopy.backend()
+    assert (report["npu"] is None) != (report["no_npu_cause"] is None)
+
+
+def test_the_cause_follows_each_step_of_a_linux_set_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    assert "WSL" in diagnosis.likely_cause(tmp_path)
+    monkeypatch.setattr("platform.release", lambda: "6.14.0")
+    assert "PCI bus has none" in diagnosis.likely_cause(tmp_path)
+
+    (device := tmp_path / "sys/bus/pci/devices/npu").mkdir(parents=True)
+    (device / "vendor").write_bytes(b"0x8086\n")
+    (device / "class").write_bytes(b"0x120000\n")
+    assert "modprobe" in diagnosis.likely_cause(tmp_path)
+    (device / "driver").mkdir()
+    assert "container" in diagnosis.likely_cause(tmp_path)
+    (tmp_path / "dev/accel/accel0").mkdir(parents=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.access", lambda *arguments: False)
+        assert "permission" in diagnosis.likely_cause(tmp_path)
+    monkeypatch.setattr(diagnosis, "_LIBRARIES", {"absent.so": "the driver"})
+    assert "Install the driver" in diagnosis.likely_cause(tmp_path)
+    monkeypatch.setattr(diagnosis, "_LIBRARIES", {})
+    assert "too old" in diagnosis.likely_cause(tmp_path)

@@ -1,0 +1,36 @@
+"""Compiles for the NPU with no device. Only OpenVINO's Windows wheel includes the compiler."""
+
+import sys
+
+import pytest
+
+from pipeline.graph.static import Graphs
+from pipeline.runtime.batch_compiler import BatchCompiler
+from pipeline.runtime.memory import Memory
+from pipeline.runtime.npu import Npu, npu_profile
+from pipeline.runtime.setup import Setup
+from pipeline.store import Store
+
+pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs the NPU's compiler")
+
+FOLDING = {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 512}
+
+
+@pytest.mark.parametrize(("platform", "tiles"), [("3720", 2), ("4000", 6)])
+@pytest.mark.parametrize(
+    ("family", "weights", "kv"),
+    [("llama", "int4", "fp16"), ("llama", "int8", "int8"), ("gemma3", "int8", "fp16")],
+)
+def test_every_shape_compiles(tiny, platform, tiles, family, weights, kv):
+    offline = {
+        "NPU_COMPILER_TYPE": "PLUGIN",
+        "NPU_PLATFORM": platform,
+        "NPUW_WEIGHTS_BANK_ALLOC": "CPU",  # there is no device to hold the weights
+    }
+    profile = npu_profile(Npu(platform=platform, tiles=tiles), offline)
+    setup = Setup(tiny(family, weights, **FOLDING).ir, Store(), kv=kv, max_context=1024)
+    graphs = Graphs.of(setup.files(profile), profile.form, kv, setup.store)
+    shapes = setup.shapes(graphs, profile, Memory.now())
+    blobs = BatchCompiler(family, graphs, profile, setup.store, shapes).compile()
+    assert len(blobs) == 3
+    assert all(b"\x7fELF" in blob.read_bytes() for blob in blobs)  # the compiler's own format

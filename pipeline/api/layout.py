@@ -62,9 +62,7 @@ def layout_of(runner: Runner) -> KVLayout:
         tokens=len(cache.tokens),
         window=cache.window,
         windows=shapes.windows,
-        prefill_rows=tuple(
-            sorted({shapes.prefill_rows, shapes.widest_prefill(shapes.windows[-1])})
-        ),
+        prefill_rows=tuple(sorted({shapes.prefill_rows, shapes.bulk_rows})),
         decode_rows=shapes.decode_rows,
         weight_formats=geometry.weight_formats,
     )

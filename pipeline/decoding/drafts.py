@@ -9,7 +9,7 @@ from pipeline.runtime.cache import shared_length
 _ORDERS = (6, 3, 2, 1)
 # Matches of at least this many tokens, and how often the token after one is right at first.
 _LENGTHS = (1, 2, 3, 4, 6, 10, 20)
-_PRIORS = (0.15, 0.33, 0.47, 0.6, 0.72, 0.84, 0.93)
+_PRIORS = (0.15, 0.4, 0.58, 0.7, 0.8, 0.88, 0.94)
 _LEARNING_RATE = 0.04
 _HOPELESS = 0.08
 

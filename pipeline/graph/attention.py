@@ -42,7 +42,6 @@ class AttentionBuilder:
 
     def build(self, index: int, layer: Layer, inputs: AttentionInputs) -> ov.Node:
         """Returns ``[1, rows, heads, value_size]``."""
-        key_tensor, value_tensor, *scale_tensors = cache_tensors(index, layer, self._form, self._kv)
         query = _by_head(inputs.query, layer.heads, layer.key_size)
         key = _by_head(inputs.key, layer.kv_heads, layer.key_size)
         value = _by_head(inputs.value, layer.kv_heads, layer.value_size)
@@ -50,41 +49,61 @@ class AttentionBuilder:
         # Heads that share a key become extra rows, so the cache is never broadcast.
         query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
 
-        if scale_tensors:
+        new_rows = [key, value]
+        if self._kv == "int8":
             rotation = floats(key_rotation(layer.key_size))
             query = ops.matmul(query, rotation, False, False)
             key, key_scale = _quantise(ops.matmul(key, rotation, False, False))
             value, value_scale = _quantise(value)
+            new_rows = [key, value, key_scale, value_scale]
         elif not self._form.half_precision:
-            key, value = _round_to_fp16(key), _round_to_fp16(value)
+            new_rows = [_round_to_fp16(key), _round_to_fp16(value)]
 
-        keys = self._with_past(key_tensor, key)
-        scores = ops.matmul(query, keys, False, not key_tensor.transposed)
-        if scale_tensors:
-            scores = ops.multiply(scores, self._with_past(scale_tensors[0], key_scale))
-        if inputs.soft_cap:
-            scores = ops.tanh(ops.multiply(scores, floats(1 / inputs.soft_cap)))
-            scores = ops.multiply(scores, floats(inputs.soft_cap))
-        weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
-        scales = self._with_past(scale_tensors[1], value_scale) if scale_tensors else None
-        values = self._with_past(value_tensor, value)
-        if scales is not None and self._form.half_precision and value_tensor.transposed:
-            values = ops.multiply(values, scales)  # a weight times a scale is too small for fp16
-        elif scales is not None:
-            weights = ops.multiply(weights, scales)
-        mixed = ops.matmul(weights, values, False, value_tensor.transposed)
+        tensors = cache_tensors(index, layer, self._form, self._kv)
+        joined = map(self._with_past, tensors, new_rows)
+        mixed = [
+            self._attend(self._mask(layer), inputs.soft_cap, *part)
+            for part in zip(_split(query, tensors[0].parts), *joined, strict=True)
+        ]
+        by_head = reshape(ops.concat(mixed, 1), 1, layer.heads, -1, layer.value_size)
+        return ops.transpose(by_head, [0, 2, 1, 3])
 
-        return ops.transpose(reshape(mixed, 1, layer.heads, -1, layer.value_size), [0, 2, 1, 3])
+    def _attend(
+        self,
+        mask: ov.Node,
+        soft_cap: float | None,
+        query: ov.Output,
+        keys: ov.Node,
+        values: ov.Node,
+        key_scales: ov.Node | None = None,
+        value_scales: ov.Node | None = None,
+    ) -> ov.Node:
+        scores = ops.matmul(query, keys, False, not self._form.transposed_keys)
+        if key_scales is not None:
+            scores = ops.multiply(scores, key_scales)
+        if soft_cap:
+            scores = ops.tanh(ops.multiply(scores, floats(1 / soft_cap)))
+            scores = ops.multiply(scores, floats(soft_cap))
+        weights = ops.softmax(ops.add(scores, mask), 3)
+        if value_scales is not None and self._form.half_precision and self._form.transposed_values:
+            values = ops.multiply(values, value_scales)  # a weight times a scale underflows fp16
+        elif value_scales is not None:
+            weights = ops.multiply(weights, value_scales)
+        return ops.matmul(weights, values, False, self._form.transposed_values)
 
-    def _with_past(self, tensor: CacheTensor, rows: ov.Node) -> ov.Node:
+    def _with_past(self, tensor: CacheTensor, rows: ov.Node) -> list[ov.Node]:
         """Joins new rows to the cached ones, and returns them to the host as an output."""
         if tensor.transposed:
             rows = ops.transpose(rows, [0, 1, 3, 2])
         self.results.append(result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype))))
-        past = ops.convert(parameter(tensor.name, tensor.shape(-1), tensor.dtype), "f32")
-        if self._form.scatter:
-            return ops.scatter_update(past, self._positions, rows, np.int32(tensor.token_axis))
-        return ops.concat([past, rows], tensor.token_axis)
+        joined, axis = [], tensor.token_axis
+        for name, part in zip(tensor.input_names, _split(rows, tensor.parts), strict=True):
+            past = ops.convert(parameter(name, tensor.input_shape(-1), tensor.dtype), "f32")
+            if self._form.scatter:
+                joined.append(ops.scatter_update(past, self._positions, part, np.int32(axis)))
+            else:
+                joined.append(ops.concat([past, part], axis))
+        return joined
 
     def _mask(self, layer: Layer) -> ov.Node:
         window, group = layer.sliding_window, layer.heads // layer.kv_heads
@@ -101,6 +120,10 @@ def _by_head(flat: ov.Output, heads: int, size: int) -> ov.Node:
     if flat.get_node().get_type_name() != "Reshape" or split.get_partial_shape()[-1] != size:
         split = reshape(flat, 1, -1, heads, size)
     return ops.transpose(split, [0, 2, 1, 3])
+
+
+def _split(value: ov.Node, parts: int) -> list[ov.Output]:
+    return (ops.split(value, np.int32(1), parts) if parts > 1 else value).outputs()
 
 
 def _round_to_fp16(value: ov.Node) -> ov.Node:

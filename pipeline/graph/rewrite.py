@@ -85,6 +85,7 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         weight_formats=tuple(sorted({projection.format for projection in projections})),
         integer_projections=form.integer_projections and all(map(integer.qualifies, projections)),
         weight_bytes=sum(projection.stored.get_byte_size() for projection in projections),
+        has_experts=bool(of_type(upstream(outputs), "TopK")),
         waves=waves,
     )
     if form.scatter:  # the form that is meant to be the same at any row count

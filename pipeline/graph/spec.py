@@ -10,6 +10,10 @@ CacheType = Literal["fp16", "int8"]
 
 TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hidden", "logits"
 
+# A device that computes in f32 expands a layer's cache in parts of this many channels, so that
+# each is still in the CPU's cache when it is read.
+_PART_CHANNELS = 512
+
 
 @dataclass(frozen=True)
 class GraphForm:
@@ -44,10 +48,17 @@ class CacheTensor:
     size: int
     dtype: str
     transposed: bool
+    parts: int  # the graph reads it as this many inputs, each a run of heads
 
     @property
     def name(self) -> str:
         return f"past.{self.layer}.{self.role}"
+
+    @property
+    def input_names(self) -> list[str]:
+        if self.parts == 1:
+            return [self.name]
+        return [f"{self.name}.{part}" for part in range(self.parts)]
 
     @property
     def output_name(self) -> str:
@@ -66,18 +77,23 @@ class CacheTensor:
         last = (self.size, tokens) if self.transposed else (tokens, self.size)
         return (1, self.heads, *last)
 
+    def input_shape(self, tokens: int) -> tuple[int, ...]:
+        return (1, self.heads // self.parts, *self.shape(tokens)[2:])
+
 
 def cache_tensors(index: int, layer: Layer, form: GraphForm, kv: CacheType) -> list[CacheTensor]:
     """A layer's key and value, followed by their scales in an int8 cache."""
     dtype = "float16" if kv == "fp16" else "int8"
     heads = layer.kv_heads
+    most = heads if form.half_precision else max(1, _PART_CHANNELS // layer.key_size)
+    parts = next(n for n in range(1, heads + 1) if heads % n == 0 and heads // n <= most)
     tensors = [
-        CacheTensor(index, "key", heads, layer.key_size, dtype, form.transposed_keys),
-        CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values),
+        CacheTensor(index, "key", heads, layer.key_size, dtype, form.transposed_keys, parts),
+        CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values, parts),
     ]
     if kv == "int8":
         roles = ("key_scale", "value_scale")
-        tensors += [CacheTensor(index, role, heads, 1, "float32", True) for role in roles]
+        tensors += [CacheTensor(index, role, heads, 1, "float32", True, parts) for role in roles]
     return tensors
 
 
@@ -121,6 +137,7 @@ class Geometry:
     weight_formats: tuple[str, ...]  # those of the layers' projections
     integer_projections: bool  # every one of them runs in integer arithmetic
     weight_bytes: int
+    has_experts: bool  # their sums depend on the rows in a call
     waves: tuple[Wave, ...] = ()
 
     @classmethod

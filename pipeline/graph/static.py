@@ -87,7 +87,11 @@ class Graphs:
             sizes |= {
                 mask_name(size): [1, 1, rows, slots] for size in self.geometry.sliding_windows
             }
-            sizes |= {tensor.name: list(tensor.shape(window)) for tensor in self.cache_tensors}
+            sizes |= {
+                name: list(tensor.input_shape(window))
+                for tensor in self.cache_tensors
+                for name in tensor.input_names
+            }
             sizes |= {wave.name: [1, rows, len(wave.frequencies)] for wave in self.geometry.waves}
             model.reshape({port.any_name: sizes[port.any_name] for port in model.inputs})
         return model

@@ -45,7 +45,7 @@ class BatchCompiler(Compiler):
         super().__init__(name, graphs, profile, store)
         self._roles: dict[Shape, Role] = {Shape(shapes.decode_rows): "head"}
         for window in shapes.windows:
-            for rows in shapes.rows_at(window):
+            for rows in shapes.rows:
                 decodes = rows == shapes.decode_rows
                 self._roles[Shape(rows, window)] = "decode" if decodes else "prefill"
         self.key = [self._key(shape, role) for shape, role in self._roles.items()]

@@ -43,7 +43,7 @@ def bring_up(setup: Setup, files: ModelFiles, profile: Profile) -> tuple[Runner,
 def load_every_shape(runner: Runner) -> None:
     _ = runner.stages.head
     for window in runner.shapes.windows:
-        for rows in runner.shapes.rows_at(window):
+        for rows in runner.shapes.rows:
             runner.stages.get(rows, window)
 
 

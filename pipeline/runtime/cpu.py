@@ -5,7 +5,7 @@ import platform
 from pipeline.graph.spec import Geometry, GraphForm
 from pipeline.runtime.profile import Profile, Properties, Rows
 
-_INTEGER_ROWS = Rows(plain=1, decode=1, prefill=8, overhead=3.5, bulk=64, bulk_window=1024)
+_INTEGER_ROWS = Rows(plain=1, decode=1, prefill=6, overhead=3.5, bulk=64)
 # The floating-point kernels are efficient up to 4 rows. Above 80 they add up in another order.
 _FLOAT_ROWS = Rows(plain=1, decode=1, prefill=4, overhead=1.5, bulk=64)
 # With int4 weights they do so for a single row too.

@@ -31,7 +31,6 @@ class Rows:
     prefill: int  # also checks long drafts, where that pays
     overhead: float
     bulk: int | None = None  # a wider prefill model, for long prompts
-    bulk_window: int = 0  # the smallest window that has one
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Runner:
                 self._grow(self.shapes.prefill_window(start, self._slots(tokens, reply_room)))
             window = self.cache.window
             count = min(len(tokens), window) - start
-            rows = self.shapes.prefill_call(count, window, self.stages.loaded_rows(window))
+            rows = self.shapes.prefill_call(count, self.stages.loaded_rows(window))
             hidden = self._run_and_commit(tokens[start : start + min(rows, count)], rows, tokens)
             progress(len(self.cache.tokens) - first, len(tokens) - first)
         return next(self.stages.head.logits(hidden[-1:]))
@@ -104,7 +104,7 @@ class Runner:
         self._shelf.keep(self.cache, surviving=0)
         self._move(self.cache, 0, self.shapes.window_for(len(tokens)))
         self.cache.long_rope = self._is_long(len(tokens))
-        rows = self.shapes.widest_prefill(self.cache.window)
+        rows = self.shapes.bulk_rows
         for start in range(0, len(tokens), rows):
             hidden = self._run_and_commit(tokens[start : start + rows], rows, tokens)
             yield from self.stages.head.logits(hidden)
@@ -116,8 +116,8 @@ class Runner:
         window = shapes.prefill_window(cached, slots)
         self._move(self.cache, cached, window)
         _ = self.stages.head
-        usual = [shapes.prefill_rows, shapes.decode_rows]
-        for rows in (shapes.prefill_call(max(length - cached, 1), window, usual), *usual):
+        first = shapes.prefill_call(max(length - cached, 1), loaded=shapes.rows)
+        for rows in (first, shapes.prefill_rows, shapes.decode_rows):
             if wanted():
                 self.stages.get(rows, window)
 

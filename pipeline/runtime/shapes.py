@@ -20,23 +20,18 @@ _RUNG_WORTH_LOADING = 1024  # prompt tokens
 class Shapes:
     decode_rows: int
     prefill_rows: int
-    bulk_rows: int | None
-    bulk_window: int
+    bulk_rows: int  # for long prompts; the same as prefill_rows where one model serves all
     windows: tuple[int, ...]
     max_context: int
-    spare_stages: float  # that may stay in memory beyond those of one window
+    spare_stages: float  # of other windows, that may stay in memory
     overhead: float
     # The clock may choose between models only where the choice cannot change a reply.
     follow_timings: bool
 
-    def rows_at(self, window: int) -> list[int]:
-        """The tokens per call of each compiled model that ``window`` has, narrowest first."""
-        return sorted({self.decode_rows, self.prefill_rows, self.widest_prefill(window)})
-
-    def widest_prefill(self, window: int) -> int:
-        return (
-            self.bulk_rows if self.bulk_rows and window >= self.bulk_window else self.prefill_rows
-        )
+    @property
+    def rows(self) -> list[int]:
+        """The tokens per call of each compiled model that a window has, narrowest first."""
+        return sorted({self.decode_rows, self.prefill_rows, self.bulk_rows})
 
     def cost(self, rows: int) -> float:
         return self.overhead + rows
@@ -48,7 +43,7 @@ class Shapes:
         """A long prompt climbs the ladder; a short one goes straight to the window it ends in."""
         return self.window_for(min(end, start + _RUNG_WORTH_LOADING))
 
-    def prefill_call(self, tokens: int, window: int, loaded: Collection[int]) -> int:
+    def prefill_call(self, tokens: int, loaded: Collection[int]) -> int:
         """The rows of the first of the cheapest calls that take ``tokens`` through the model."""
 
         def total(rows: int) -> float:
@@ -57,7 +52,7 @@ class Shapes:
             tail = min(ceil(rest / other) * self.cost(other) for other in finishers)
             return whole * self.cost(rows) + tail + (0 if rows in loaded else _LOAD_COST)
 
-        return min(self.rows_at(window), key=total)
+        return min(self.rows, key=total)
 
 
 def choose_shapes(
@@ -71,26 +66,25 @@ def choose_shapes(
     speculate: bool,
 ) -> Shapes:
     geometry, defaults = graphs.geometry, profile.rows(graphs.geometry)
-    follow_timings = profile.form.scatter and not (decode_rows or prefill_rows)
+    follow_timings = profile.form.scatter and not (
+        decode_rows or prefill_rows or geometry.has_experts
+    )
     decode_rows = decode_rows or (defaults.decode if speculate else defaults.plain)
-    bulk_rows = None if prefill_rows else defaults.bulk
+    bulk_rows = prefill_rows or defaults.bulk or defaults.prefill
     prefill_rows = prefill_rows or defaults.prefill
     # A third copy of the weights is a luxury: all three may take a third of the memory.
-    if bulk_rows and not profile.shares_weights and 3 * geometry.weight_bytes > memory.total / 3:
-        prefill_rows, bulk_rows = bulk_rows, None
+    if not profile.shares_weights and 3 * geometry.weight_bytes > memory.total / 3:
+        prefill_rows = bulk_rows
 
-    copies = 1 if profile.shares_weights else 3 if bulk_rows else 2
+    copies = 1 if profile.shares_weights else len({decode_rows, prefill_rows, bulk_rows})
     spare = memory.available - copies * geometry.weight_bytes - _RUNTIME_BYTES
-    limit = _context_limit(
-        graphs, profile, max_context, bulk_rows or prefill_rows, spare, memory.total
-    )
+    limit = _context_limit(graphs, profile, max_context, bulk_rows, spare, memory.total)
     rounded = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
     top = rounded + _WINDOW_STEP if rounded + _WINDOW_STEP in profile.windows else rounded
     return Shapes(
         decode_rows=decode_rows,
         prefill_rows=prefill_rows,
         bulk_rows=bulk_rows,
-        bulk_window=defaults.bulk_window,
         windows=(*(window for window in profile.windows if window < top), top),
         max_context=limit,
         spare_stages=inf if profile.shares_weights else _SPARE_BYTES // geometry.weight_bytes,

@@ -1,8 +1,8 @@
 """One compiled model with its tensors: the only place that calls a device."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
+from math import inf
 
 import numpy as np
 import openvino as ov
@@ -33,7 +33,7 @@ class Stage:
         self._hidden = request.get_tensor(HIDDEN).data[0]
         self._new_rows = [request.get_tensor(t.output_name).data for t in graphs.cache_tensors]
         self._bound: tuple[KVCache, kvcopy.Plan] | None = None
-        self.timings: deque[float] = deque(maxlen=8)  # of the latest calls, in seconds
+        self.calls, self.best_seconds = 0, inf
 
     def run(self, cache: KVCache, tokens: Sequence[int], length: int) -> np.ndarray:
         """Returns the hidden states of ``tokens``, which follow the cached ones. Commits nothing.
@@ -58,7 +58,8 @@ class Stage:
         began = time.perf_counter()
         self._request.start_async()
         self._request.wait()
-        self.timings.append(time.perf_counter() - began)
+        self.calls += 1
+        self.best_seconds = min(self.best_seconds, time.perf_counter() - began)
         return self._hidden[:count]
 
     def commit(self, tokens: Sequence[int], first_row: int = 0) -> None:
@@ -71,7 +72,10 @@ class Stage:
     def _bind(self, cache: KVCache) -> None:
         self._bound = None
         for tensor, array in zip(cache.tensors, cache.arrays, strict=True):
-            self._request.set_tensor(tensor.name, ov.Tensor(array, shared_memory=True))
+            for name, part in zip(
+                tensor.input_names, np.split(array, tensor.parts, 1), strict=True
+            ):
+                self._request.set_tensor(name, ov.Tensor(part, shared_memory=True))
         self._bound = cache, cache.plan_from(self._new_rows)
 
     def _fill_mask(

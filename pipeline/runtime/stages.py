@@ -11,6 +11,8 @@ from pipeline.runtime.profile import Role
 from pipeline.runtime.shapes import Shapes
 from pipeline.runtime.stage import Head, Stage
 
+_CALLS_TO_TIME = 4
+
 
 class Stages:
     def __init__(self, compiler: Compiler, graphs: Graphs, shapes: Shapes) -> None:
@@ -27,9 +29,9 @@ class Stages:
         return [shape.rows for shape in self._loaded if shape.window == window]
 
     def seconds(self, rows: int, window: int) -> float:
-        """What a call has lately taken at best, or 0 if there has been none."""
+        """What a call takes at best, or 0 until there have been enough to tell."""
         stage = self._loaded.get(Shape(rows, window))
-        return min(stage.timings, default=0) if stage else 0
+        return stage.best_seconds if stage and stage.calls >= _CALLS_TO_TIME else 0
 
     def get(self, rows: int, window: int) -> Stage:
         shape = Shape(rows, window)
@@ -48,7 +50,6 @@ class Stages:
 
     def _make_room(self, window: int) -> None:
         """Frees other windows' models before one is loaded, which keeps the peak low."""
-        limit = len(self._shapes.rows_at(window)) + self._shapes.spare_stages
         others = [shape for shape in self._loaded if shape.window != window]
-        while others and len(self._loaded) >= limit:
+        while len(others) > self._shapes.spare_stages:
             del self._loaded[others.pop(0)]

@@ -83,7 +83,7 @@ def test_only_one_windows_models_stay_in_memory(tiny, monkeypatch):
         llm.reset()
         llm.prepare(random_ids(length))
         llm.generate(random_ids(length), **SHORT)
-        assert 0 < len(alive) <= len(shapes_of(llm).rows_at(CONTEXT))
+        assert 0 < len(alive) <= len(shapes_of(llm).rows)
     llm.close()
     gc.collect()
     assert not alive

@@ -25,7 +25,7 @@ from tests.support.reference import reference_logits
 def test_every_split_into_calls_gives_the_same_logits(llm):
     ids = random_ids(CONTEXT)
     whole = llm.logits(ids)
-    edges = [*shapes_of(llm).rows_at(FIRST_WINDOW), FIRST_WINDOW]
+    edges = [*shapes_of(llm).rows, FIRST_WINDOW]
     lengths = {1, *(n for edge in edges for n in (edge - 1, edge, edge + 1, 2 * edge))}
     for length in sorted(n for n in lengths if 0 < n <= CONTEXT):
         assert np.array_equal(llm.logits(ids[:length]), whole[:length]), length

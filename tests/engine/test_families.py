@@ -117,7 +117,7 @@ def family(request, tiny):
 def test_it_matches_transformers(family):
     _, llm, checkpoint = family
     shapes = shapes_of(llm)
-    assert shapes.widest_prefill(FIRST_WINDOW) < len(PROMPT)
+    assert shapes.bulk_rows < len(PROMPT)
     assert len(PROMPT) < shapes.windows[0] < len(PROMPT) + NEW_TOKENS - 1
     assert max(errors(llm, reference_model(checkpoint))) < TOLERANCE
 

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import kvcopy
 from pipeline.errors import PipelineError
+from pipeline.sources import WEIGHT_FORMATS
 
 if TYPE_CHECKING:
     from pipeline import StaticLLMPipeline
@@ -43,7 +45,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Hub id, or a folder with a checkpoint or an OpenVINO IR (default: %(default)s)",
     )
     add("--device", default="auto", help="auto, NPU or CPU (default: %(default)s)")
-    add("--weights", choices=("int4", "int8", "fp16"), help="format to export a checkpoint to")
+    add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--prefill-rows", type=int, metavar="N", help="tokens per prefill call")
     add("--decode-rows", type=int, metavar="N", help="tokens per decode call")
@@ -51,7 +53,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--speculate",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="check drafted tokens in the decode model's spare rows (default: on)",
+        help="check drafted tokens along with each real one (default: on)",
     )
     add("--kv", choices=("fp16", "int8"), default="fp16", help="KV cache type (default: fp16)")
     add(
@@ -94,6 +96,10 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     logger.addHandler(_StatusHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    try:
+        kvcopy.backend()
+    except ValueError as error:  # a mistyped KVCOPY_BACKEND
+        sys.exit(f"Error: {error}")
     try:
         status = main()
         sys.stdout.flush()

@@ -50,7 +50,7 @@ class Store:
         root = root or platformdirs.user_cache_path("static-llm-pipeline", appauthor=False)
         self.root = Path(root).expanduser().absolute()
         self.limit_bytes = _limit_bytes()
-        self._latest: dict[str, Path] = {}  # by kind; the caller is probably still reading these
+        self._in_use: set[Path] = set()  # the caller may read these at any time
 
     def find(self, kind: str, key: object) -> Path | None:
         """The folder for ``key`` if it is there and whole."""
@@ -60,7 +60,7 @@ class Store:
         with suppress(OSError):  # a read-only cache still serves what it has
             now = time.time_ns()
             os.utime(folder / _MANIFEST, ns=(now, now))
-        self._latest[kind] = folder
+        self._in_use.add(folder)
         return folder
 
     def fetch(self, kind: str, key: object, build: Callable[[Path], None], *, label: str) -> Path:
@@ -73,7 +73,7 @@ class Store:
                 return found
             self._sweep(own=folder.name)
             self._build(folder, build, label)
-            self._latest[kind] = folder
+            self._in_use.add(folder)
             self._evict()
         return folder
 
@@ -153,7 +153,7 @@ class Store:
         for entry in derived:
             if excess <= 0:
                 return
-            if entry.path != self._latest.get(entry.kind):
+            if entry.path not in self._in_use:
                 self.remove(entry.path)
                 excess -= 0 if entry.path.exists() else entry.size
 

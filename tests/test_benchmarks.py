@@ -120,10 +120,13 @@ def test_prompts_have_their_stated_lengths_and_share_no_beginning(scripts, smoll
 
 def test_our_steps_are_the_pipeline_s_and_a_repeated_prompt_gains_nothing(scripts, tiny):
     folder, prompt = tiny("llama").ir, [5, 6, 7, 8] * 4
-    reply = StaticLLMPipeline(folder, "CPU").generate(
+    # With its rows given, a pipeline chooses its calls without the clock, so steps repeat.
+    reply = StaticLLMPipeline(folder, "CPU", decode_rows=4).generate(
         prompt, max_new_tokens=60, temperature=0, ignore_eos=True
     )
-    spec = scripts.process.Spec("ours", "ours", 1, {"model": str(folder), "device": "CPU"})
+    spec = scripts.process.Spec(
+        "ours", "ours", 1, {"model": str(folder), "device": "CPU", "decode_rows": 4}
+    )
     with scripts.process.Worker(spec) as worker:
         for _ in range(2):
             steps = worker.generate(scripts.timing.Request(prompt, 60, ignore_eos=True))

@@ -128,26 +128,27 @@ def test_racing_fetches_share_one_build(store):
 
 
 def test_the_least_recently_used_goes_first_and_exports_stay(store):
-    store.limit_bytes = 2500
-    put(store, "export", "exports", size=9000)
+    earlier, store.limit_bytes = Store(store.root), 2500
+    put(earlier, "export", "exports", size=9000)
     for age, key in enumerate("ab"):
-        os.utime(put(store, key) / ".entry.json", (age, age))
-    put(store, "a")
+        os.utime(put(earlier, key) / ".entry.json", (age, age))
+    put(earlier, "a")
     put(store, "c")
     assert sorted(labels(store)) == ["a", "c", "export"]
 
 
-def test_what_was_just_fetched_outlives_any_limit(tmp_path, monkeypatch):
+def test_what_this_process_uses_outlives_any_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("PIPELINE_CACHE_LIMIT_GB", "0")
     store = Store(tmp_path)
-    put(store, "old")
+    put(Store(tmp_path), "old")
+    put(store, "in use")
 
     def build(folder):
         Builder()(folder)
         put(store, "graph", "graphs")
 
     store.fetch("compiled", "new", build, label="new")
-    assert sorted(labels(store)) == ["graph", "new"]
+    assert sorted(labels(store)) == ["graph", "in use", "new"]
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1", "nan"])

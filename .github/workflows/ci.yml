@@ -29,7 +29,7 @@ jobs:
           python-version: "3.11"
       - name: Install
         run: |
-          pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
+          pip install "torch<2.15" torchvision --index-url https://download.pytorch.org/whl/cpu
           pip install -e ".[test]"
       - name: Lint, and run kvcopy under sanitizers
         if: runner.os == 'Linux'

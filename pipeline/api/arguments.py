@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from os import PathLike
 from typing import Any
 
 from pipeline.errors import InvalidInput
@@ -11,7 +10,6 @@ from pipeline.runtime.setup import Setup
 
 _CHOICES = {
     "device": ("auto", "NPU", "CPU"),
-    "weights": (None, "int4", "int8", "fp16"),
     "kv": ("fp16", "int8"),
     "speculate": (True, False),
     "self_check": (True, False, "again"),
@@ -25,8 +23,6 @@ _RANGES = {
 
 
 def checked(setup: Setup) -> Setup:
-    if not isinstance(setup.model, str | PathLike):
-        raise InvalidInput(f"model must be a Hub id or a folder, not {setup.model!r}.")
     spellings = {name.lower(): name for name in ("auto", "NPU", "CPU")}
     setup = replace(setup, device=spellings.get(str(setup.device).lower(), setup.device))
     for name, choices in _CHOICES.items():

@@ -154,6 +154,8 @@ class StaticLLMPipeline:
         length = None if prompt is None else len(self.encode(prompt))
         with self._model() as runner:
             runner.prepare(length or len(runner.cache.tokens), lambda: not self._waiting)
+            if self._drafter and not self._waiting:
+                self._phrases()
 
     def compile_all(self) -> None:
         """Compiles every shape into the disk cache. On an NPU, the constructor has done so."""
@@ -188,6 +190,7 @@ class StaticLLMPipeline:
 
     def close(self) -> None:
         """Frees the compiled models and the cache."""
+        self._waiting.add(threading.get_ident())  # so that prepare() gives way
         with self._lock:
             self._runner = self._drafter = None
 

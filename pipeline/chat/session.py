@@ -68,6 +68,11 @@ class Session:
         self._display.note("Cleared. The system prompt stays." if self._chat.system else "Cleared.")
 
     def save(self, path: Path) -> None:
+        # The cache may hold text that never joined the chat, such as a cancelled /read.
+        if self._chat.history:
+            self._prefill(self._chat)
+        else:
+            self._llm.reset()
         self._llm.save(path, messages=self._chat.messages)
         self._display.note(f"Saved the chat to {path}.")
 
@@ -109,6 +114,9 @@ class Session:
         """Load what the next turn will need. That turn reports any failure."""
         with suppress(PipelineError):
             self._llm.prepare(self._encode(self._chat))
+
+    def close(self) -> None:
+        self._llm.close()
 
     def _answer(self, chat: Conversation, retries: int) -> None:
         chat = self._fitted(chat)

@@ -5,7 +5,7 @@ import re
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +47,11 @@ class Terminal:
 
     def run(self, documents: list[str]) -> None:
         editor = LineEditor([*self._commands, *self._path_commands, "/exit"], self._path_commands)
-        with ThreadPoolExecutor(1, "prepare") as background, self._cancelling_on_interrupt():
+        with (
+            ThreadPoolExecutor(1, "prepare") as background,
+            closing(self._session),  # before the executor waits for what it is preparing
+            self._cancelling_on_interrupt(),
+        ):
             if documents:
                 self._attempt(partial(self._session.read, *documents))
             self._display.note("Type a message, or /help.")

@@ -48,7 +48,7 @@ class CacheTensor:
     size: int
     dtype: str
     transposed: bool
-    parts: int  # the graph reads it as this many inputs, each a run of heads
+    parts: int = 1  # the graph reads it as this many inputs, each a run of heads
 
     @property
     def name(self) -> str:

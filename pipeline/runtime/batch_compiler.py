@@ -9,15 +9,14 @@ import json
 import logging
 import os
 import pickle
-import signal
 import subprocess
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import openvino as ov
 
+from pipeline.children import child_process
 from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.runtime.compiler import Compiler, blob_file, core_with, write_blob
 from pipeline.runtime.profile import Profile, Properties, Role
@@ -25,8 +24,6 @@ from pipeline.runtime.shapes import Shapes
 from pipeline.store import Store
 
 log = logging.getLogger(__name__)
-
-_CHILD = f"from {__name__} import main; main()"
 
 
 @dataclass(frozen=True)
@@ -71,21 +68,10 @@ class BatchCompiler(Compiler):
             pickle.dumps(_Job(self._graphs, profile.device, profile.helpers, shapes, folder))
         )
         log.info("Compiling for the %s. This happens once, and can take minutes.", profile.label)
-        # With -P and this path, the child imports this package and nothing from the current folder.
-        paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-        with subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD, job],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-        ) as child:
-            try:
-                for number, shape in enumerate(shapes, 1):
-                    log.info("Compiling %d of %d: %s...", number, len(shapes), shape)
-                    self._await(child, shape)
-            finally:  # after Ctrl-C, it must be gone before its folder is deleted
-                child.kill()
-                child.wait()
+        with child_process(main, str(job)) as child:
+            for number, shape in enumerate(shapes, 1):
+                log.info("Compiling %d of %d: %s...", number, len(shapes), shape)
+                self._await(child, shape)
         job.unlink()
 
     def _await(self, child: "subprocess.Popen[bytes]", shape: Shape) -> None:
@@ -99,12 +85,9 @@ class BatchCompiler(Compiler):
             raise self._cannot_compile(shape, cause)
 
 
-def main() -> None:
-    """Reports a line for each shape. If the parent is gone, that write ends the child too."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    report = os.dup(1)
-    os.dup2(2, 1)  # the plugin prints its own messages
-    job: _Job = pickle.loads(Path(sys.argv[1]).read_bytes())
+def main(job_file: str, report: int) -> None:
+    """Reports a line for each shape."""
+    job: _Job = pickle.loads(Path(job_file).read_bytes())
     core = core_with(job.helpers)
     models = {part: job.graphs.read(core, part) for part in {shape.part for shape in job.shapes}}
     for shape, properties in job.shapes.items():

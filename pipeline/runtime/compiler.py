@@ -6,7 +6,7 @@ from pathlib import Path
 
 import openvino as ov
 
-from pipeline.errors import DeviceUnavailable
+from pipeline.errors import DeviceUnavailable, StorageError
 from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.runtime.profile import Profile, Properties, Role
 from pipeline.store import Store
@@ -70,6 +70,11 @@ class Compiler:
 
     def _key(self, shape: Shape, role: Role) -> object:
         graphs, profile = self._graphs, self._profile
+        if not graphs.weights(shape).exists():
+            raise StorageError(
+                f"{graphs.folder} has been removed from the cache while it was in use. "
+                "Start again, and it will be rebuilt."
+            )
         return [
             graphs.folder.name,  # stands for the model, the form and OpenVINO's version
             # A blob holds offsets into this file, and would accept any other without a word.

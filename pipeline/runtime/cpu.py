@@ -5,11 +5,11 @@ import platform
 from pipeline.graph.spec import Geometry, GraphForm
 from pipeline.runtime.profile import Profile, Properties, Rows
 
-_INTEGER_ROWS = Rows(plain=1, decode=1, prefill=6, overhead=3.5, bulk=64)
+_INTEGER_ROWS = Rows(plain=1, decode=1, prefill=6, overhead=3.5, bulk=64, lone_decode=3)
 # The floating-point kernels are efficient up to 4 rows. Above 80 they add up in another order.
-_FLOAT_ROWS = Rows(plain=1, decode=1, prefill=4, overhead=1.5, bulk=64)
+_FLOAT_ROWS = Rows(plain=1, decode=1, prefill=4, overhead=1.5, bulk=64, lone_decode=3)
 # With int4 weights they do so for a single row too.
-_INT4_ROWS = Rows(plain=2, decode=2, prefill=4, overhead=1.5, bulk=64)
+_INT4_ROWS = Rows(plain=2, decode=2, prefill=4, overhead=1.5, bulk=64, lone_decode=3)
 
 
 def cpu_profile(overrides: Properties) -> Profile:

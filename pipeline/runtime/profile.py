@@ -31,6 +31,7 @@ class Rows:
     prefill: int  # also checks long drafts, where that pays
     overhead: float
     bulk: int | None = None  # a wider prefill model, for long prompts
+    lone_decode: int | None = None  # where the only prefill model is too wide to check drafts
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Takes tokens through the compiled models, and computes nothing that the cache already holds."""
 
 from collections.abc import Callable, Iterator, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class Runner:
         self.stages = Stages(compiler, graphs, shapes)
         self._shelf = shelf
         self._oversize_calls = 0
-        self.cache = self._new_cache(shapes.windows[0])
+        self._caches: WeakValueDictionary[int, KVCache] = WeakValueDictionary()
+        self.cache = self._cache_for(shapes.windows[0])
 
     def holds(self, tokens: list[int]) -> bool:
         """Whether the last of ``tokens`` is all that is missing from the cache."""
@@ -77,7 +79,7 @@ class Runner:
 
     def decode_costs(self) -> dict[int, float]:
         """The rows of each model that can check drafts, and the relative time of a call to it."""
-        choices = (self.shapes.decode_rows, self.shapes.prefill_rows)
+        choices = (self.shapes.decode_rows, max(self.shapes.decode_rows, self.shapes.prefill_rows))
         timed = {rows: self.stages.seconds(rows, self.cache.window) for rows in choices}
         if self.shapes.follow_timings and all(timed.values()):
             return timed
@@ -129,9 +131,10 @@ class Runner:
 
     def reset(self) -> None:
         self._shelf.clear()
-        self.cache.tokens = []
-        for array in self.cache.arrays:  # a mask cannot hide an infinity
-            array.fill(0)
+        for cache in self._caches.values():
+            cache.tokens = []
+            for array in cache.arrays:  # a mask cannot hide an infinity
+                array.fill(0)
 
     def _run_and_commit(self, chunk: list[int], rows: int, sequence: list[int]) -> np.ndarray:
         stage = self.stages.get(rows, self.cache.window)
@@ -152,15 +155,20 @@ class Runner:
         self._move(self.cache, len(self.cache.tokens), window)
 
     def _move(self, source: KVCache, count: int, window: int) -> None:
-        target = self.cache if window == self.cache.window else self._new_cache(window)
+        target = self.cache if window == self.cache.window else self._cache_for(window)
         if target is source:
             del target.tokens[count:]
         else:
             target.take(source, count)
         self.cache = target
 
-    def _new_cache(self, window: int) -> KVCache:
-        return KVCache.empty(self.graphs.cache_tensors, window, self.profile.allocate)
+    def _cache_for(self, window: int) -> KVCache:
+        """A loaded model holds on to its cache, so a window that still has one uses it again."""
+        cache = self._caches.get(window)
+        if cache is None:
+            cache = KVCache.empty(self.graphs.cache_tensors, window, self.profile.allocate)
+            self._caches[window] = cache
+        return cache
 
     def _is_long(self, length: int) -> bool:
         switch = self.graphs.geometry.rope_switch

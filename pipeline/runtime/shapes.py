@@ -14,6 +14,7 @@ _RUNTIME_BYTES = 500 << 20
 _SPARE_BYTES = 50 << 20  # of weights, in models that are kept for other windows
 _LOAD_COST = 200  # in rows: what it takes to load a compiled model from disk
 _RUNG_WORTH_LOADING = 1024  # prompt tokens
+_WIDEST_FOR_DRAFTS = 16  # rows; few drafts are long enough to pay for more
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,13 @@ def choose_shapes(
     follow_timings = profile.form.scatter and not (
         decode_rows or prefill_rows or geometry.has_experts
     )
-    decode_rows = decode_rows or (defaults.decode if speculate else defaults.plain)
     bulk_rows = prefill_rows or defaults.bulk or defaults.prefill
     prefill_rows = prefill_rows or defaults.prefill
     # A third copy of the weights is a luxury: all three may take a third of the memory.
     if not profile.shares_weights and 3 * geometry.weight_bytes > memory.total / 3:
         prefill_rows = bulk_rows
+    lone = defaults.lone_decode if prefill_rows > _WIDEST_FOR_DRAFTS else None
+    decode_rows = decode_rows or (lone or defaults.decode if speculate else defaults.plain)
 
     copies = 1 if profile.shares_weights else len({decode_rows, prefill_rows, bulk_rows})
     spare = memory.available - copies * geometry.weight_bytes - _RUNTIME_BYTES

@@ -2,15 +2,42 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from math import inf
 
 import numpy as np
 import openvino as ov
 
 import kvcopy
+from pipeline.errors import DeviceUnavailable
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
-from pipeline.graph.static import Graphs, Shape
+from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.runtime.cache import KVCache
+
+
+class _Call:
+    """An inference request. ``infer`` would wrap every output anew, which takes 4% of a step."""
+
+    def __init__(self, compiled: ov.CompiledModel) -> None:
+        self.request = compiled.create_infer_request()
+        self._running = False
+
+    def run(self) -> None:
+        self._running = True
+        try:
+            self.request.start_async()
+            self.request.wait()
+        except RuntimeError as error:
+            self._running = False
+            raise DeviceUnavailable(f"The device failed in a call: {cause_of(error)}") from error
+        self._running = False
+
+    def finish(self) -> None:
+        """Waits for a call that Ctrl-C left running, before its inputs are written again."""
+        if self._running:
+            with suppress(RuntimeError):
+                self.request.wait()
+            self._running = False
 
 
 class Stage:
@@ -18,7 +45,8 @@ class Stage:
 
     def __init__(self, compiled: ov.CompiledModel, graphs: Graphs, shape: Shape) -> None:
         self._form = graphs.form
-        self._request = request = compiled.create_infer_request()
+        self._call = _Call(compiled)
+        request = self._call.request
         self._rows = np.arange(shape.rows, dtype=np.int32)
         self._tokens = request.get_tensor(TOKENS).data
         has_positions = _has_input(compiled, POSITIONS)  # not if the waves are all that need them
@@ -40,7 +68,7 @@ class Stage:
 
         ``length`` is that of the whole sequence, for RoPE factors that depend on it.
         """
-        self._request.wait()  # Ctrl-C may have left the last call running
+        self._call.finish()
         if self._bound is None or self._bound[0] is not cache:
             self._bind(cache)
         start, count = len(cache.tokens), len(tokens)
@@ -54,10 +82,8 @@ class Stage:
             values[:] = wave.at(self._positions, long_rope=length > self._rope_switch)
         for sliding_window, mask in self._masks.items():
             self._fill_mask(mask, sliding_window, start, count, cache.window)
-        # infer() would wrap every output in a new array, which takes 4% of a step.
         began = time.perf_counter()
-        self._request.start_async()
-        self._request.wait()
+        self._call.run()
         self.calls += 1
         self.best_seconds = min(self.best_seconds, time.perf_counter() - began)
         return self._hidden[:count]
@@ -75,7 +101,7 @@ class Stage:
             for name, part in zip(
                 tensor.input_names, np.split(array, tensor.parts, 1), strict=True
             ):
-                self._request.set_tensor(name, ov.Tensor(part, shared_memory=True))
+                self._call.request.set_tensor(name, ov.Tensor(part, shared_memory=True))
         self._bound = cache, cache.plan_from(self._new_rows)
 
     def _fill_mask(
@@ -94,17 +120,18 @@ class Head:
     """The output layer, which every stage shares."""
 
     def __init__(self, compiled: ov.CompiledModel) -> None:
-        self._request = compiled.create_infer_request()
-        self._hidden = self._request.get_tensor(HIDDEN).data[0]
-        self._logits = self._request.get_tensor(LOGITS).data[0]
+        self._call = _Call(compiled)
+        self._hidden = self._call.request.get_tensor(HIDDEN).data[0]
+        self._logits = self._call.request.get_tensor(LOGITS).data[0]
 
     def logits(self, hidden: np.ndarray) -> Iterator[np.ndarray]:
         """Computes rows only as they are asked for. Each is valid until the next is."""
         for start in range(0, len(hidden), len(self._hidden)):
             rows = hidden[start : start + len(self._hidden)]
+            self._call.finish()
             self._hidden[: len(rows)] = rows
             self._hidden[len(rows) :] = 0
-            self._request.infer(share_outputs=True)
+            self._call.run()
             yield from self._logits[: len(rows)]
 
 

@@ -3,17 +3,13 @@
 import json
 import logging
 import os
-import signal
-import subprocess
 import sys
 import textwrap
-import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from pipeline.children import child_process
 from pipeline.errors import ModelUnavailable
 from pipeline.sources import conversion
 
@@ -33,20 +29,9 @@ def run(
     name: str, job: Callable[..., None], source: Path, output: Path, *settings: str | int | None
 ) -> None:
     """The child shows its progress on standard error, and reports a failure on standard output."""
-    # -P and this path: the child imports this very package, and nothing from the current folder.
-    search_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    request = json.dumps([os.getpid(), job.__name__, str(source), str(output), *settings])
-    with subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import main; main()", request],
-        env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-    ) as process:
-        try:
-            report, _ = process.communicate()
-        finally:  # after Ctrl-C, it must be gone before its folder is deleted
-            process.kill()
-            process.wait()
+    request = json.dumps([job.__name__, str(source), str(output), *settings])
+    with child_process(main, request, _ENVIRONMENT) as process:
+        report, _ = process.communicate()
     if process.returncode == 0:
         return
     if not report:
@@ -63,12 +48,8 @@ def run(
     )
 
 
-def main() -> None:
-    parent, job, source, output, *settings = json.loads(sys.argv[1])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
-    report = os.dup(1)
-    os.dup2(2, 1)
+def main(request: str, report: int) -> None:
+    job, source, output, *settings = json.loads(request)
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
         _quieten_tools()
@@ -79,17 +60,6 @@ def main() -> None:
         reason = textwrap.shorten(str(error) or type(error).__name__, 400)
         os.write(report, json.dumps([getattr(error, "errno", None), reason]).encode())
         sys.exit(1)
-
-
-def _exit_with(parent: int) -> None:
-    """A parent that is killed cannot stop us, and nobody would use the result."""
-    import psutil
-
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(parent)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
-    os._exit(1)
 
 
 class _LoadWatcher(logging.Handler):

@@ -64,7 +64,7 @@ def test_the_default_shapes_agree_when_held_to_avx2(irs, tmp_path):
 def test_other_rows_agree(irs, name):
     default, options = load(irs[name]), SAMPLED | {"max_new_tokens": 10}
     logits, reply = default.logits(IDS), cold(default, IDS, **options)
-    for prefill_rows, decode_rows in [(80, 3), (128, 1)]:
+    for prefill_rows, decode_rows in [(80, 3), (5, 16), (128, 1)]:
         llm = load(irs[name], prefill_rows=prefill_rows, decode_rows=decode_rows)
         if "int8" not in name and prefill_rows > 80:  # floating-point kernels change their order
             assert np.abs(llm.logits(IDS) - logits).max() < 0.02

@@ -1,5 +1,7 @@
 """Ways in which a device may compute wrongly without an error. The CPU's form is left alone."""
 
+import os
+
 import numpy as np
 import openvino as ov
 
@@ -14,7 +16,7 @@ def _reading(distort):
             stage._bind(cache)
             for tensor, array in zip(cache.tensors, cache.arrays, strict=True):
                 seen = distort(tensor, array.copy(), len(cache.tokens))
-                stage._request.set_tensor(tensor.name, ov.Tensor(seen))
+                stage._call.request.set_tensor(tensor.name, ov.Tensor(seen))
         return _RUN(stage, cache, tokens, length)
 
     return "run", run
@@ -48,3 +50,7 @@ FAULTS = {
     "stale rows": (*_reading(_newest_rows_stale), "logits differ"),
     "lost row": ("commit", _commit_loses_a_row, "cached rows differ"),
 }
+
+
+def abort(job_file, report):
+    os._exit(134)

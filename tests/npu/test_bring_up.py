@@ -11,7 +11,7 @@ from pipeline import DeviceUnavailable, InvalidInput, StaticLLMPipeline
 from pipeline.runtime.compiler import Compiler
 from pipeline.runtime.npu import Npu, find_npu
 from pipeline.runtime.stage import Stage
-from tests.npu.faults import FAULTS
+from tests.npu.faults import FAULTS, abort
 from tests.npu.helpers import GREEDY, LABEL, WINDOWS, load, random_ids
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -80,7 +80,7 @@ def test_blobs_that_do_not_load_are_made_again(model, cache, caplog):
 def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):
     shutil.rmtree(cache / "compiled")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.runtime.batch_compiler._CHILD", "import os; os._exit(134)")
+        patch.setattr("pipeline.runtime.batch_compiler.main", abort)
         with pytest.raises(DeviceUnavailable, match="compiler crashed"):
             load(model, cache_dir=cache)
     caplog.clear()

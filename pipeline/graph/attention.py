@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import floats, parameter, reshape, result, times
+from pipeline.graph.nodes import floats, parameter, reshape, result
 from pipeline.graph.spec import (
     CacheTensor,
     CacheType,
@@ -36,8 +36,7 @@ class AttentionBuilder:
         self._form = form
         self._kv = kv
         self._positions = positions
-        self._mask_inputs: dict[int, ov.Node] = {}
-        self._masks: dict[tuple[int, int], ov.Node] = {}
+        self._masks: dict[int, ov.Node] = {}
         self.results: list[ov.Node] = []
 
     def build(self, index: int, layer: Layer, inputs: AttentionInputs) -> ov.Node:
@@ -62,7 +61,7 @@ class AttentionBuilder:
         tensors = cache_tensors(index, layer, self._form, self._kv)
         joined = map(self._with_past, tensors, new_rows)
         mixed = [
-            self._attend(self._mask(layer), inputs.soft_cap, *part)
+            self._attend(layer, inputs.soft_cap, *part)
             for part in zip(_split(query, tensors[0].parts), *joined, strict=True)
         ]
         by_head = reshape(ops.concat(mixed, 1), 1, layer.heads, -1, layer.value_size)
@@ -70,7 +69,7 @@ class AttentionBuilder:
 
     def _attend(
         self,
-        mask: ov.Node,
+        layer: Layer,
         soft_cap: float | None,
         query: ov.Output,
         keys: ov.Node,
@@ -84,7 +83,12 @@ class AttentionBuilder:
         if soft_cap:
             scores = ops.tanh(ops.multiply(scores, floats(1 / soft_cap)))
             scores = ops.multiply(scores, floats(soft_cap))
-        weights = ops.softmax(ops.add(scores, mask), 3)
+        # One mask serves every head. The reshapes also keep the CPU plugin from fusing all of this
+        # into one kernel, which is slower for few rows. A 0 keeps the number of slots.
+        kv_heads, group = query.get_partial_shape()[1].get_length(), layer.heads // layer.kv_heads
+        scores = ops.reshape(scores, [1, kv_heads * group, -1, 0], special_zero=True)
+        weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
+        weights = ops.reshape(weights, [1, kv_heads, -1, 0], special_zero=True)
         if value_scales is not None and self._form.half_precision and self._form.transposed_values:
             values = ops.multiply(values, value_scales)  # a weight times a scale underflows fp16
         elif value_scales is not None:
@@ -106,12 +110,10 @@ class AttentionBuilder:
         return joined
 
     def _mask(self, layer: Layer) -> ov.Node:
-        window, group = layer.sliding_window, layer.heads // layer.kv_heads
-        if window not in self._mask_inputs:
-            self._mask_inputs[window] = parameter(mask_name(window), [1, 1, -1, -1], np.float32)
-        if (window, group) not in self._masks:
-            self._masks[window, group] = ops.concat([self._mask_inputs[window]] * group, 2)
-        return self._masks[window, group]
+        window = layer.sliding_window
+        if window not in self._masks:
+            self._masks[window] = parameter(mask_name(window), [1, 1, -1, -1], np.float32)
+        return self._masks[window]
 
 
 def _by_head(flat: ov.Output, heads: int, size: int) -> ov.Node:
@@ -132,9 +134,9 @@ def _round_to_fp16(value: ov.Node) -> ov.Node:
     The CPU plugin removes a conversion to fp16 and back, so this adds and removes a multiple that
     pushes all but 11 bits out of an f32, then rounds to the spacing of fp16's subnormal numbers.
     """
-    larger = ops.add(times(value, 2**13), value)
-    top_bits = ops.add(times(larger, -(2.0**-13)), value)  # times -(2**-13)
-    units = ops.round(ops.multiply(top_bits, floats(-(2.0**37))), "half_to_even")
+    larger = ops.add(ops.multiply(value, floats(2**13)), value)
+    top_bits = ops.subtract(ops.multiply(larger, floats(2.0**-13)), value)  # times 2**-13
+    units = ops.round(ops.multiply(top_bits, floats(2.0**37)), "half_to_even")
     return ops.multiply(units, floats(2.0**-24))
 
 

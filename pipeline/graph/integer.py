@@ -11,7 +11,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import floats, redirect, reshape, times
+from pipeline.graph.nodes import floats, redirect, reshape
 from pipeline.graph.weights import Projection
 
 _FORMATS = ("int8 symmetric per channel", "int8 asymmetric per channel")
@@ -99,7 +99,7 @@ def _multiply(
 
     sums = reshape(ops.transpose(sums, [0, 2, 3, 1]), 2, -1, outputs)
     high, low = ops.split(sums, np.int32(0), 2).outputs()
-    product = ops.multiply(ops.add(times(high, _BASE), low), largest)
+    product = ops.multiply(ops.add(ops.multiply(high, floats(_BASE)), low), largest)
     if zero_points.any():
         row_sums = ops.reduce_sum(rows, np.int32(2), keep_dims=True)
         product = ops.subtract(product, ops.multiply(row_sums, floats(zero_points * scales)))
@@ -107,10 +107,7 @@ def _multiply(
 
 
 def _digits(fractions: ov.Node) -> ov.Node:
-    """From ``[1, rows, width]`` within +-1 to bytes ``[2, rows, width]``, high then low.
-
-    Each step reads only the one before, so the plugin fuses them into one kernel.
-    """
+    """From ``[1, rows, width]`` within +-1 to bytes ``[2, rows, width]``, high then low."""
     numbers = ops.add(ops.multiply(fractions, floats(_LARGEST)), floats(_ZERO + 0.5))
     shifted = ops.floor(ops.multiply(numbers, floats(np.reshape([1 / _BASE, 1], (2, 1, 1)))))
     digits = ops.floor_mod(shifted, floats(_BASE))

@@ -12,11 +12,6 @@ def floats(value: Any) -> ov.Node:
     return ops.constant(np.asarray(value, np.float32))
 
 
-def times(value: ov.Node | ov.Output, factor: float) -> ov.Node:
-    """A product that stays in place: the CPU plugin moves plain ones out of their fused kernel."""
-    return ops.maximum(ops.multiply(value, floats(factor)), floats(np.finfo(np.float32).min))
-
-
 def reshape(value: ov.Node | ov.Output, *shape: int) -> ov.Node:
     return ops.reshape(value, np.array(shape, np.int64), special_zero=False)
 

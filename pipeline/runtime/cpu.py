@@ -16,8 +16,6 @@ def cpu_profile(overrides: Properties) -> Profile:
     properties = {
         # bf16, the plugin's choice on some servers, would round the integer sums.
         "INFERENCE_PRECISION_HINT": "f32",
-        # Generated fused kernels run no faster here, take twice as long to load and use memory.
-        "SNIPPETS_MODE": "DISABLE",
         **overrides,
     }
     in_f32 = "f32" in str(properties["INFERENCE_PRECISION_HINT"]).replace("float", "f")

@@ -48,38 +48,23 @@ class AttentionBuilder:
         # Heads that share a key become extra rows, so the cache is never broadcast.
         query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
 
-        new_rows = [key, value]
+        tensors = cache_tensors(index, layer, self._form, self._kv)
         if self._kv == "int8":
             rotation = floats(key_rotation(layer.key_size))
             query = ops.matmul(query, rotation, False, False)
-            key, key_scale = _quantise(ops.matmul(key, rotation, False, False))
-            value, value_scale = _quantise(value)
-            new_rows = [key, value, key_scale, value_scale]
-        elif not self._form.half_precision:
-            new_rows = [_round_to_fp16(key), _round_to_fp16(value)]
+            keys = self._quantised(tensors[0], tensors[2], ops.matmul(key, rotation, False, False))
+            values = self._quantised(tensors[1], tensors[3], value)
+        else:
+            keys, values = self._rounded(tensors[0], key), self._rounded(tensors[1], value)
 
-        tensors = cache_tensors(index, layer, self._form, self._kv)
-        joined = map(self._with_past, tensors, new_rows)
-        mixed = [
-            self._attend(layer, inputs.soft_cap, *part)
-            for part in zip(_split(query, tensors[0].parts), *joined, strict=True)
-        ]
-        by_head = reshape(ops.concat(mixed, 1), 1, layer.heads, -1, layer.value_size)
-        return ops.transpose(by_head, [0, 2, 1, 3])
+        parts = zip(_split(query, tensors[0].parts), keys, values, strict=True)
+        mixed = ops.concat([self._attend(layer, inputs.soft_cap, *part) for part in parts], 1)
+        return ops.transpose(reshape(mixed, 1, layer.heads, -1, layer.value_size), [0, 2, 1, 3])
 
     def _attend(
-        self,
-        layer: Layer,
-        soft_cap: float | None,
-        query: ov.Output,
-        keys: ov.Node,
-        values: ov.Node,
-        key_scales: ov.Node | None = None,
-        value_scales: ov.Node | None = None,
+        self, layer: Layer, soft_cap: float | None, query: ov.Output, keys: ov.Node, values: ov.Node
     ) -> ov.Node:
         scores = ops.matmul(query, keys, False, not self._form.transposed_keys)
-        if key_scales is not None:
-            scores = ops.multiply(scores, key_scales)
         if soft_cap:
             scores = ops.tanh(ops.multiply(scores, floats(1 / soft_cap)))
             scores = ops.multiply(scores, floats(soft_cap))
@@ -89,25 +74,42 @@ class AttentionBuilder:
         scores = ops.reshape(scores, [1, kv_heads * group, -1, 0], special_zero=True)
         weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
         weights = ops.reshape(weights, [1, kv_heads, -1, 0], special_zero=True)
-        if value_scales is not None and self._form.half_precision and self._form.transposed_values:
-            values = ops.multiply(values, value_scales)  # a weight times a scale underflows fp16
-        elif value_scales is not None:
-            weights = ops.multiply(weights, value_scales)
         return ops.matmul(weights, values, False, self._form.transposed_values)
 
-    def _with_past(self, tensor: CacheTensor, rows: ov.Node) -> list[ov.Node]:
-        """Joins new rows to the cached ones, and returns them to the host as an output."""
-        if tensor.transposed:
-            rows = ops.transpose(rows, [0, 1, 3, 2])
-        self.results.append(result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype))))
-        joined, axis = [], tensor.token_axis
-        for name, part in zip(tensor.input_names, _split(rows, tensor.parts), strict=True):
-            past = ops.convert(parameter(name, tensor.input_shape(-1), tensor.dtype), "f32")
-            if self._form.scatter:
-                joined.append(ops.scatter_update(past, self._positions, part, np.int32(axis)))
-            else:
-                joined.append(ops.concat([past, part], axis))
-        return joined
+    def _rounded(self, tensor: CacheTensor, rows: ov.Node) -> list[ov.Node]:
+        """Each part of an fp16 cache, with the new rows."""
+        rows = rows if self._form.half_precision else _round_to_fp16(rows)
+        return self._joined(tensor, self._exchange(tensor, rows), rows)
+
+    def _quantised(self, tensor: CacheTensor, scales: CacheTensor, rows: ov.Node) -> list[ov.Node]:
+        """Each part of an int8 cache, scaled back as it is expanded, with the new rows."""
+        whole, scale = _quantise(rows)
+        per_token = (1, -1) if tensor.transposed else (-1, 1)
+        past = [
+            ops.multiply(part, reshape(factors, 1, tensor.heads // tensor.parts, *per_token))
+            for part, factors in zip(
+                self._exchange(tensor, whole), self._exchange(scales, scale), strict=True
+            )
+        ]
+        return self._joined(tensor, past, ops.multiply(whole, scale))
+
+    def _exchange(self, tensor: CacheTensor, rows: ov.Node) -> list[ov.Node]:
+        """Gives the host the new rows as an output, and takes the cached ones as inputs."""
+        stored = ops.convert(_laid_out(tensor, rows), np.dtype(tensor.dtype))
+        self.results.append(result(tensor.output_name, stored))
+        shape = tensor.input_shape(-1)
+        return [
+            ops.convert(parameter(name, shape, tensor.dtype), "f32") for name in tensor.input_names
+        ]
+
+    def _joined(self, tensor: CacheTensor, past: list[ov.Node], rows: ov.Node) -> list[ov.Node]:
+        axis = tensor.token_axis
+        parts = zip(past, _split(_laid_out(tensor, rows), tensor.parts), strict=True)
+        if self._form.scatter:
+            return [
+                ops.scatter_update(old, self._positions, new, np.int32(axis)) for old, new in parts
+            ]
+        return [ops.concat([old, new], axis) for old, new in parts]
 
     def _mask(self, layer: Layer) -> ov.Node:
         window = layer.sliding_window
@@ -122,6 +124,10 @@ def _by_head(flat: ov.Output, heads: int, size: int) -> ov.Node:
     if flat.get_node().get_type_name() != "Reshape" or split.get_partial_shape()[-1] != size:
         split = reshape(flat, 1, -1, heads, size)
     return ops.transpose(split, [0, 2, 1, 3])
+
+
+def _laid_out(tensor: CacheTensor, rows: ov.Node) -> ov.Node:
+    return ops.transpose(rows, [0, 1, 3, 2]) if tensor.transposed else rows
 
 
 def _split(value: ov.Node, parts: int) -> list[ov.Output]:

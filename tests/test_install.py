@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,10 @@ class Installation:
         run(*pip, "--target", self.site, package(origin, self.clone), cwd=folder, **compiler)
 
     def python(self, *arguments, cwd=None):
-        return run(sys.executable, *arguments, cwd=cwd or self.project, PYTHONPATH=str(self.site))
+        # -S leaves out .pth files: an editable install's hook would supply the tree's extension.
+        libraries = dict.fromkeys(map(sysconfig.get_path, ("purelib", "platlib")))
+        path = os.pathsep.join([str(self.site), *libraries])
+        return run(sys.executable, "-S", *arguments, cwd=cwd or self.project, PYTHONPATH=path)
 
     def probe(self, cwd=None):
         path, file = self.python("-c", PROBE, cwd=cwd).stdout.splitlines()

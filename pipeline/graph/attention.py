@@ -8,6 +8,8 @@ import openvino.opset13 as ops
 
 from pipeline.graph.nodes import floats, parameter, reshape, result
 from pipeline.graph.spec import (
+    INT8_LARGEST,
+    INT8_LEAST_SCALE,
     CacheTensor,
     CacheType,
     GraphForm,
@@ -148,8 +150,7 @@ def _round_to_fp16(value: ov.Node) -> ov.Node:
 
 
 def _quantise(value: ov.Node) -> tuple[ov.Node, ov.Node]:
-    """Whole numbers from -127 to 127, and a scale for each head and token."""
+    """Whole numbers that fit a signed byte, and a scale for each head and token."""
     largest = ops.reduce_max(ops.abs(value), np.int32(3), keep_dims=True)
-    # The floor is fp16's least normal number, so that no device divides by zero.
-    scale = ops.maximum(ops.multiply(largest, floats(1 / 127)), floats(2.0**-14))
+    scale = ops.maximum(ops.multiply(largest, floats(1 / INT8_LARGEST)), floats(INT8_LEAST_SCALE))
     return ops.round(ops.divide(value, scale), "half_to_even"), scale

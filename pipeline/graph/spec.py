@@ -10,6 +10,10 @@ CacheType = Literal["fp16", "int8"]
 
 TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hidden", "logits"
 
+# An int8 row's largest value becomes this number. Its scale is at least fp16's least normal number,
+# so that no device divides by zero.
+INT8_LARGEST, INT8_LEAST_SCALE = 127, 2.0**-14
+
 # A device that computes in f32 expands a layer's cache in parts of this many channels, so that
 # each is still in the CPU's cache when it is read.
 _PART_CHANNELS = 512

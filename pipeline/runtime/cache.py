@@ -1,7 +1,11 @@
 """The KV cache: the host's tensors, and the tokens whose rows they hold."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +13,32 @@ import kvcopy
 from pipeline.graph.spec import CacheTensor
 
 Allocator = Callable[[tuple[int, ...], str], np.ndarray]
+# The new rows of a call, or rows that move over from another cache.
+CopyKind = Literal["prefill", "decode", "window"]
+
+
+@dataclass(frozen=True)
+class Copy:
+    kind: CopyKind
+    first_token: int
+    tokens: int
+    bytes: int
+    seconds: float
+    path: str  # "native" or "copy_to"
+
+
+_recorded: ContextVar[list[Copy] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording_copies() -> Iterator[list[Copy]]:
+    """Lists every copy into a cache that this thread makes meanwhile."""
+    copies: list[Copy] = []
+    earlier = _recorded.set(copies)
+    try:
+        yield copies
+    finally:
+        _recorded.reset(earlier)
 
 
 @dataclass
@@ -38,12 +68,22 @@ class KVCache:
         pairs = zip(sources, self.arrays, strict=True)
         return kvcopy.Plan(pairs, [tensor.token_axis for tensor in self.tensors])
 
+    def extend(
+        self, tokens: Sequence[int], plan: kvcopy.Plan, first_row: int, kind: CopyKind
+    ) -> None:
+        """Adds ``tokens``, whose rows start at ``first_row`` in the sources of ``plan``."""
+        first, count, began = len(self.tokens), len(tokens), time.perf_counter()
+        path = plan.run(first_row, first, count)
+        if count and (copies := _recorded.get()) is not None:
+            seconds = time.perf_counter() - began
+            copies.append(Copy(kind, first, count, self.size // self.window * count, seconds, path))
+        self.tokens += tokens
+
     def take(self, other: "KVCache", count: int) -> None:
         """Replaces the content with the first ``count`` tokens of ``other``."""
         self.tokens = []
-        self.plan_from(other.arrays).run(0, 0, count)
         self.long_rope = other.long_rope
-        self.tokens = other.tokens[:count]
+        self.extend(other.tokens[:count], self.plan_from(other.arrays), 0, "window")
 
     def snapshot(self) -> "KVCache":
         """A copy with no unused slots."""

@@ -98,7 +98,7 @@ class Runner:
         stage = self.stages.get(rows, self.cache.window)
         hidden = stage.run(self.cache, tokens, length)
         for row, logits in enumerate(self.stages.head.logits(hidden)):
-            stage.commit(tokens[row : row + 1], row)
+            stage.commit(tokens[row : row + 1], row, "decode")
             yield logits
 
     def all_logits(self, tokens: list[int]) -> Iterator[np.ndarray]:
@@ -139,7 +139,7 @@ class Runner:
     def _run_and_commit(self, chunk: list[int], rows: int, sequence: list[int]) -> np.ndarray:
         stage = self.stages.get(rows, self.cache.window)
         hidden = stage.run(self.cache, chunk, len(sequence))
-        stage.commit(chunk)
+        stage.commit(chunk, 0, "prefill")
         return hidden
 
     def _slots(self, tokens: list[int], reply_room: int = _REPLY_ROOM) -> int:

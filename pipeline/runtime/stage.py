@@ -12,7 +12,7 @@ import kvcopy
 from pipeline.errors import DeviceUnavailable
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
 from pipeline.graph.static import Graphs, Shape, cause_of
-from pipeline.runtime.cache import KVCache
+from pipeline.runtime.cache import CopyKind, KVCache
 
 
 class _Call:
@@ -88,12 +88,11 @@ class Stage:
         self.best_seconds = min(self.best_seconds, time.perf_counter() - began)
         return self._hidden[:count]
 
-    def commit(self, tokens: Sequence[int], first_row: int = 0) -> None:
+    def commit(self, tokens: Sequence[int], first_row: int, kind: CopyKind) -> None:
         """Moves rows of the last call into the cache."""
         assert self._bound is not None
         cache, plan = self._bound
-        plan.run(first_row, len(cache.tokens), len(tokens))
-        cache.tokens += tokens
+        cache.extend(tokens, plan, first_row, kind)
 
     def _bind(self, cache: KVCache) -> None:
         self._bound = None

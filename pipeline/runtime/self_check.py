@@ -131,7 +131,7 @@ def _run(
         for start in range(0, len(call.tokens), rows_per_call):
             chunk = call.tokens[start : start + rows_per_call]
             hidden.append(stage.run(cache, chunk, length).copy())
-            stage.commit(chunk)
+            stage.commit(chunk, 0, "prefill")
         logits = runner.stages.head.logits(np.concatenate(hidden)[-_LOGIT_ROWS:])
         yield _Outcome(
             f"a {call.rows}-token call at slot {first:,} of {passage.window:,}",

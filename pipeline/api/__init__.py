@@ -1,1 +1,23 @@
-"""The public API."""
+"""The API layer. ``pipeline`` exports its public names; these are for the commands alone."""
+
+from pipeline.api.arguments import CACHE_TYPES
+from pipeline.api.disk_cache import DiskCache
+from pipeline.api.machine import describe_machine
+from pipeline.decoding.options import Options
+from pipeline.runtime.cache import Copy, recording_copies
+from pipeline.runtime.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
+from pipeline.sources import WEIGHT_FORMATS
+from pipeline.text.tokenizer import MAX_CHARACTERS
+
+__all__ = [
+    "CACHE_TYPES",
+    "LOGIT_TOLERANCE",
+    "MAX_CHARACTERS",
+    "ROW_TOLERANCE",
+    "WEIGHT_FORMATS",
+    "Copy",
+    "DiskCache",
+    "Options",
+    "describe_machine",
+    "recording_copies",
+]

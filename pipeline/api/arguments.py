@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 from pipeline.errors import InvalidInput
+from pipeline.graph.spec import CacheType
 from pipeline.runtime.setup import Setup
 
+CACHE_TYPES = get_args(CacheType)
+
+_DEVICES = ("auto", "NPU", "CPU")
 _CHOICES = {
-    "device": ("auto", "NPU", "CPU"),
-    "kv": ("fp16", "int8"),
+    "device": _DEVICES,
+    "kv": CACHE_TYPES,
     "speculate": (True, False),
     "self_check": (True, False, "again"),
 }
@@ -23,7 +27,7 @@ _RANGES = {
 
 
 def checked(setup: Setup) -> Setup:
-    spellings = {name.lower(): name for name in ("auto", "NPU", "CPU")}
+    spellings = {name.lower(): name for name in _DEVICES}
     setup = replace(setup, device=spellings.get(str(setup.device).lower(), setup.device))
     for name, choices in _CHOICES.items():
         if (value := getattr(setup, name)) not in choices:

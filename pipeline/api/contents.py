@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from pipeline.graph.spec import key_rotation
+from pipeline.graph.spec import INT8_LARGEST, INT8_LEAST_SCALE, key_rotation
 from pipeline.runtime.cache import KVCache
 
 KeyAndValue = tuple[np.ndarray, np.ndarray]
@@ -29,7 +29,7 @@ def through_int8(rows: np.ndarray, *, rotate: bool) -> np.ndarray:
     if rotate:
         rotation = key_rotation(rows.shape[-1])
         return through_int8(rows @ rotation, rotate=False) @ rotation.T
-    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / 127, 2.0**-14)
+    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / INT8_LARGEST, INT8_LEAST_SCALE)
     return np.round(rows / scale) * scale
 
 

@@ -1,7 +1,6 @@
 """``StaticLLMPipeline``: the way in for programs and for every command."""
 
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -15,6 +14,7 @@ from pipeline.api.arguments import checked
 from pipeline.api.contents import KeyAndValue, contents_of
 from pipeline.api.layout import KVLayout, layout_of
 from pipeline.api.stream import Stream
+from pipeline.api.turns import Turns
 from pipeline.decoding.drafts import Drafter
 from pipeline.decoding.loop import Generation
 from pipeline.decoding.options import Options
@@ -79,14 +79,13 @@ class StaticLLMPipeline:
         self._requests = Requests(self._files, self._tokenizer)
         self._phrases = cache(partial(Phrases.of, self._files, self._tokenizer, setup.store))
         self._drafter = Drafter(self._phrases) if speculate else None
-        self._lock = threading.RLock()
+        self._turns = Turns()
         self._in_use = False
-        self._waiting: set[int] = set()  # threads that want the model
-        self._streaming: tuple[weakref.ref[Stream], int] | None = None
 
         self.name = self._files.name
         self.device = runner.profile.label
         self.device_reason = opened.reason  # why "auto" chose the CPU
+        self.npu_failed = opened.npu_failed
         self.device_check = opened.verdict  # what the NPU's self-check measured
         self.max_context = runner.shapes.max_context
         self.vocabulary_size = self._tokenizer.size
@@ -126,7 +125,7 @@ class StaticLLMPipeline:
 
         def step(stream: Stream) -> list[Piece]:
             with self._model() as runner:
-                self._claim(stream)
+                self._turns.claim(stream)
                 return generation.step(runner, self._drafter)
 
         return Stream(generation, step)
@@ -153,8 +152,8 @@ class StaticLLMPipeline:
         """
         length = None if prompt is None else len(self.encode(prompt))
         with self._model() as runner:
-            runner.prepare(length or len(runner.cache.tokens), lambda: not self._waiting)
-            if self._drafter and not self._waiting:
+            runner.prepare(length or len(runner.cache.tokens), self._turns.nobody_waits)
+            if self._drafter and self._turns.nobody_waits():
                 self._phrases()
 
     def compile_all(self) -> None:
@@ -190,8 +189,7 @@ class StaticLLMPipeline:
 
     def close(self) -> None:
         """Frees the compiled models and the cache."""
-        self._waiting.add(threading.get_ident())  # so that prepare() gives way
-        with self._lock:
+        with self._turns.take():
             self._runner = self._drafter = None
 
     def __enter__(self) -> Self:
@@ -222,36 +220,13 @@ class StaticLLMPipeline:
 
     @contextmanager
     def _model(self) -> Iterator[Runner]:
-        thread = threading.get_ident()
-        self._waiting.add(thread)
-        try:
-            with self._lock:
-                self._waiting.discard(thread)
-                if self._runner is None:
-                    raise PipelineError("This pipeline has been closed.")
-                if self._in_use:  # by this thread, since it holds the lock
-                    raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
-                try:
-                    self._in_use = True
-                    yield self._runner
-                finally:
-                    self._in_use = False
-        finally:
-            self._waiting.discard(thread)
-
-    def _claim(self, stream: Stream) -> None:
-        """Two threads that streamed in turns would each recompute their prompt for every token."""
-        thread = threading.get_ident()
-        if self._streaming:
-            other, other_thread = self._streaming[0](), self._streaming[1]
-            if (
-                other is not None
-                and other is not stream
-                and other.running
-                and other_thread != thread
-            ):
-                raise PipelineBusy(
-                    "Another thread is streaming from this pipeline. Finish or close that stream, "
-                    "or use generate(), which waits its turn."
-                )
-        self._streaming = weakref.ref(stream), thread
+        with self._turns.take():
+            if self._runner is None:
+                raise PipelineError("This pipeline has been closed.")
+            if self._in_use:  # by this thread, since it has the turn
+                raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
+            try:
+                self._in_use = True
+                yield self._runner
+            finally:
+                self._in_use = False

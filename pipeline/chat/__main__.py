@@ -10,7 +10,7 @@ from pipeline.chat.arguments import generation_options, parse_arguments
 from pipeline.chat.display import Display
 from pipeline.chat.session import Session
 from pipeline.cli import open_pipeline, run_command
-from pipeline.documents import STANDARD_INPUT, as_message, is_input_redirected, read_text
+from pipeline.cli.documents import STANDARD_INPUT, as_message, is_input_redirected, read_text
 
 
 def main() -> None:

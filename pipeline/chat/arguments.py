@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import Any
 
+from pipeline.api import Options
 from pipeline.cli import add_model_arguments
-from pipeline.decoding.options import Options
-from pipeline.documents import read_text
+from pipeline.cli.documents import read_text
 from pipeline.errors import InvalidInput
 
 _NUMBERS = {

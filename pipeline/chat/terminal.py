@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.chat.display import Display
 from pipeline.chat.editor import LineEditor
 from pipeline.chat.session import Session
-from pipeline.documents import as_message
+from pipeline.cli.documents import as_message
 from pipeline.errors import Cancelled, InvalidInput, PipelineError
 
 HELP = """\

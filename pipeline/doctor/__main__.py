@@ -5,17 +5,14 @@ import json
 from collections.abc import Iterable
 
 from pipeline import PipelineError
+from pipeline.api import DiskCache
 from pipeline.cli import add_model_arguments, open_pipeline, printable, run_command
 from pipeline.doctor import display
-from pipeline.doctor.cached import list_entries, remove_entries
 from pipeline.doctor.report import Report, machine_report, model_report, timing_report
-from pipeline.runtime.devices import NO_NPU
-from pipeline.store import Store
 
 
 def main() -> int:
     args = _parser().parse_args()
-    store = Store(args.cache_dir)
     report: Report = {}
 
     def show(part: Report, lines: Iterable[str]) -> None:
@@ -24,19 +21,20 @@ def main() -> int:
             print(printable("\n".join(lines)), flush=True)
 
     try:
+        cache = DiskCache(args.cache_dir)
         if args.list:
-            entries = list_entries(store)
-            show({"entries": entries}, display.entry_lines(entries, f"{store.root} holds"))
+            entries = cache.entries()
+            show({"entries": entries}, display.entry_lines(entries, f"{cache.root} holds"))
         elif args.remove is not None:
-            entries = remove_entries(store, args.remove)
+            entries = cache.remove(args.remove)
             show({"removed": entries}, display.entry_lines(entries, "Removed"))
         else:
-            machine = machine_report(store)
+            machine = machine_report(cache)
             show(machine, display.machine_lines(machine))
             if not args.no_model:
                 model = _try_model(args)
                 show({"model": model}, display.model_lines(model))
-                return int(model["device_reason"] not in (None, NO_NPU))
+                return int(model["npu_failed"])
     except PipelineError as error:
         report["error"] = str(error)
         raise

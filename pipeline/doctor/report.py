@@ -1,20 +1,14 @@
 """The facts that a bug report needs, as JSON data."""
 
-import platform
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from random import Random
 from typing import Any
 
-import openvino as ov
-
 import kvcopy
 from pipeline import StaticLLMPipeline
+from pipeline.api import LOGIT_TOLERANCE, ROW_TOLERANCE, DiskCache, describe_machine
 from pipeline.doctor.diagnosis import likely_cause
-from pipeline.runtime.memory import Memory
-from pipeline.runtime.npu import find_npu
-from pipeline.runtime.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
-from pipeline.store import Store
 
 Report = dict[str, Any]
 
@@ -22,27 +16,15 @@ _PACKAGES = ("static-llm-pipeline", "openvino-tokenizers", "numpy", "optimum-int
 _PROMPT_TOKENS, _REPLY_TOKENS = 128, 32
 
 
-def machine_report(store: Store) -> Report:
-    core = ov.Core()
-    npu, entries = find_npu(core), store.entries()
-    return {
-        "system": platform.platform(),
-        "memory_bytes": Memory.now().total,
-        "versions": {
-            "python": platform.python_version(),
-            "openvino": ov.get_version(),
-            **{package: _version(package) for package in _PACKAGES},
-        },
-        "devices": {
-            device: core.get_property(device, "FULL_DEVICE_NAME").strip()
-            for device in core.available_devices
-        },
-        "npu": asdict(npu) if npu else None,
-        "no_npu_cause": None if npu else likely_cause(),
+def machine_report(cache: DiskCache) -> Report:
+    machine, entries = describe_machine(), cache.entries()
+    return machine | {
+        "versions": machine["versions"] | {package: _version(package) for package in _PACKAGES},
+        "no_npu_cause": None if machine["npu"] else likely_cause(),
         "copy_backend": kvcopy.backend(),
         "cache": {
-            "path": str(store.root),
-            "bytes": sum(entry.size for entry in entries),
+            "path": str(cache.root),
+            "bytes": sum(entry["bytes"] for entry in entries),
             "entries": len(entries),
         },
     }
@@ -55,6 +37,7 @@ def model_report(llm: StaticLLMPipeline) -> Report:
         "name": llm.name,
         "device": llm.device,
         "device_reason": llm.device_reason,
+        "npu_failed": llm.npu_failed,
         "weights": layout.weight_formats,
         "max_context": llm.max_context,
         "windows": layout.windows,

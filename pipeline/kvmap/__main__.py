@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline import InvalidInput, MissingExtra
 from pipeline.cli import add_model_arguments, open_pipeline, printable, run_command
-from pipeline.documents import read_text
+from pipeline.cli.documents import read_text
 from pipeline.kvmap.dump import write_dump
 from pipeline.kvmap.report import build_report
 from pipeline.kvmap.run import run_text

@@ -34,7 +34,5 @@ def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
             for role, rows in zip(ROLES, pair, strict=True):
                 layer[role] = measure(rows, role, layout.kv)
         report["tokens"] = len(run.token_ids)
-        report["copies"] = [
-            asdict(copy) | {"bytes": copy.tokens * per_token} for copy in run.copies
-        ]
+        report["copies"] = [asdict(copy) for copy in run.copies]
     return report

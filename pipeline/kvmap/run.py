@@ -6,7 +6,7 @@ import numpy as np
 from tqdm import tqdm
 
 from pipeline import StaticLLMPipeline
-from pipeline.kvmap.copies import Copy, CopyLog
+from pipeline.api import Copy, recording_copies
 
 
 @dataclass(frozen=True)
@@ -18,16 +18,15 @@ class Run:
 
 def run_text(llm: StaticLLMPipeline, text: str) -> Run:
     token_ids = llm.encode(text)
-    with CopyLog() as log, tqdm(total=len(token_ids), leave=False, disable=None) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.update(done - bar.n)
-            log.stage = "prefill" if done < total else "decode"
-
+    with recording_copies() as copies, tqdm(total=len(token_ids), leave=False, disable=None) as bar:
         stream = llm.stream(
-            token_ids, on_progress=progress, max_new_tokens=2, temperature=0, ignore_eos=True
+            token_ids,
+            on_progress=lambda done, total: bar.update(done - bar.n),
+            max_new_tokens=2,
+            temperature=0,
+            ignore_eos=True,
         )
         next(stream, None)  # the cache now holds the text, and nothing else
         layers = llm.kv_cache()
         list(stream)  # one more step, to see its copy too
-    return Run(token_ids, layers, log.copies)
+    return Run(token_ids, layers, copies)

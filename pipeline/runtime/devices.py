@@ -18,7 +18,7 @@ from pipeline.sources import ModelFiles
 
 log = logging.getLogger(__name__)
 
-NO_NPU = "No NPU was found."
+_NO_NPU = "No NPU was found."
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class Opened:
     verdict: Verdict | None = None
     reason: str | None = None  # why "auto" is on the CPU
 
+    @property
+    def npu_failed(self) -> bool:
+        """Whether "auto" tried an NPU before it chose the CPU."""
+        return self.reason not in (None, _NO_NPU)
+
 
 def open_model(setup: Setup) -> Opened:
     if setup.device == "CPU":
@@ -35,8 +40,8 @@ def open_model(setup: Setup) -> Opened:
     profile = _npu_profile(setup)
     if profile is None:
         if setup.device == "NPU":
-            raise DeviceUnavailable(f"{NO_NPU} For the likely cause: python -m pipeline.doctor")
-        return _on_cpu(setup, _without_npu(setup.properties), reason=NO_NPU)
+            raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: python -m pipeline.doctor")
+        return _on_cpu(setup, _without_npu(setup.properties), reason=_NO_NPU)
     files = setup.files(profile)
     try:
         return Opened(files, *bring_up(setup, files, profile))

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.documents import as_message
+from pipeline.cli.documents import as_message
 from pipeline.errors import InvalidInput
 from pipeline.text.tokenizer import MAX_CHARACTERS
 

@@ -82,7 +82,6 @@ def test_a_mistake_gets_one_message(model, arguments, cause):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe as a general error")
 def test_a_reader_that_leaves_ends_the_command_quietly(model):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command(model, "--prompt", "Hello"), **pipes) as process:

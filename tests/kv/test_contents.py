@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipeline import StaticLLMPipeline
+from pipeline import StaticLLMPipeline, through_int8
 from pipeline.api.contents import contents_of
 from pipeline.graph.spec import CacheTensor
 from pipeline.runtime.cache import KVCache
@@ -36,6 +36,19 @@ def test_the_arrays_are_read_only_and_stay_as_they_were(kv):
     llm.reset()
     llm.close()
     np.testing.assert_array_equal(layers, before)
+
+
+def test_through_int8_rounds_as_an_int8_cache_does():
+    fp16, int8 = (
+        cache_of(StaticLLMPipeline(STABLE_MODEL, "CPU", kv=kv, max_context=128), some_tokens(100))
+        for kv in ("fp16", "int8")
+    )
+    # Only the first layer has the same input in both.
+    for exact, held, rotate in zip(fp16[0], int8[0], (True, False), strict=True):
+        step = np.abs(held).max(axis=-1, keepdims=True) / 127
+        assert (np.abs(through_int8(held, rotate=rotate) - held) / step).max() < 0.001
+        # Rounding to fp16 first sends a few values to the neighbouring step.
+        assert (np.abs(through_int8(exact, rotate=rotate) - held) / step < 0.1).mean() > 0.8
 
 
 def test_transposed_values_come_back_in_the_usual_order():

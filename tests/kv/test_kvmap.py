@@ -83,6 +83,7 @@ def test_every_copy_is_listed_with_its_path(monkeypatch, backend):
     listed = [(copy.kind, copy.first_token, copy.tokens) for copy in copies]
     assert sum(tokens for kind, _, tokens in listed if kind == "prefill") == 200
     assert listed[-1] == ("decode", 200, 1)
+    assert copies[-1].bytes == llm.kv_layout().bytes_per_token
     assert {copy.path for copy in copies} == {kvcopy.backend()}
 
 

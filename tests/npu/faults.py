@@ -37,10 +37,10 @@ def _newest_rows_stale(tensor, array, count):
     return array
 
 
-def _commit_loses_a_row(stage, tokens, first_row=0):
+def _commit_loses_a_row(stage, tokens, *arguments):
     if stage._form.half_precision:
         stage._new_rows[1][..., len(tokens) - 1] = 0
-    _COMMIT(stage, tokens, first_row)
+    _COMMIT(stage, tokens, *arguments)
 
 
 # Each has the method of Stage to replace, its replacement, and what the check should say.

@@ -110,6 +110,7 @@ def test_weights_that_the_npu_cannot_take_are_refused_before_compiling(tiny, tmp
 def test_with_no_npu_auto_says_so_and_npu_is_an_error(model, cache, caplog):
     llm = StaticLLMPipeline(model, cache_dir=cache, properties={"NPU_TURBO": True})
     assert (llm.device, caplog.messages) == ("CPU", ["No NPU was found. Using the CPU."])
+    assert not llm.npu_failed
     with pytest.raises(DeviceUnavailable, match="No NPU"):
         StaticLLMPipeline("no such model, so nothing was fetched", "NPU")
 

@@ -67,6 +67,13 @@ def test_a_model_is_listed_and_removed(doctor, cache):
     assert not Store(cache).entries()
 
 
+def test_json_has_the_error_of_a_wrong_cache_limit(doctor, monkeypatch, capsys):
+    monkeypatch.setenv("PIPELINE_CACHE_LIMIT_GB", "lots")
+    with pytest.raises(InvalidInput):
+        doctor("--list", "--json")
+    assert "lots" in json.loads(capsys.readouterr().out)["error"]
+
+
 def test_json_is_whole_even_when_the_model_fails(tmp_path):
     command = [sys.executable, "-m", "pipeline.doctor", "--json", "--model", tmp_path]
     run = subprocess.run(command, capture_output=True, encoding="utf-8")

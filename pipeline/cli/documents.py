@@ -5,8 +5,8 @@ import stat
 import sys
 from pathlib import Path
 
+from pipeline.api import MAX_CHARACTERS
 from pipeline.errors import InvalidInput
-from pipeline.text.tokenizer import MAX_CHARACTERS
 
 STANDARD_INPUT = "-"
 

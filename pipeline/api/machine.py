@@ -1,0 +1,25 @@
+"""The software and the devices that a pipeline would run on, as JSON data."""
+
+import platform
+from dataclasses import asdict
+from typing import Any
+
+import openvino as ov
+
+from pipeline.runtime.memory import Memory
+from pipeline.runtime.npu import find_npu
+
+
+def describe_machine() -> dict[str, Any]:
+    core = ov.Core()
+    npu = find_npu(core)
+    return {
+        "system": platform.platform(),
+        "memory_bytes": Memory.now().total,
+        "versions": {"python": platform.python_version(), "openvino": ov.get_version()},
+        "devices": {
+            device: core.get_property(device, "FULL_DEVICE_NAME").strip()
+            for device in core.available_devices
+        },
+        "npu": asdict(npu) if npu else None,
+    }

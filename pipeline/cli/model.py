@@ -1,0 +1,76 @@
+"""The pipeline's constructor as command-line arguments."""
+
+import argparse
+from typing import Any
+
+from pipeline import StaticLLMPipeline
+from pipeline.api import CACHE_TYPES, WEIGHT_FORMATS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_CONSTRUCTOR_OPTIONS = (
+    "device",
+    "weights",
+    "max_context",
+    "prefill_rows",
+    "decode_rows",
+    "speculate",
+    "kv",
+    "cache_dir",
+    "self_check",
+)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a Hub id, or a folder with a checkpoint or an OpenVINO IR (default: %(default)s)",
+    )
+    add("--device", default="auto", help="auto, NPU or CPU (default: %(default)s)")
+    add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
+    add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
+    add("--prefill-rows", type=int, metavar="N", help="tokens per prefill call")
+    add("--decode-rows", type=int, metavar="N", help="tokens per decode call")
+    add(
+        "--speculate",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="check drafted tokens along with each real one (default: on)",
+    )
+    add("--kv", choices=CACHE_TYPES, default="fp16", help="KV cache type (default: fp16)")
+    add(
+        "--cache-dir",
+        metavar="FOLDER",
+        help="for exports and compiled models (default: $PIPELINE_CACHE, else the user's cache)",
+    )
+    add(
+        "--property",
+        "--properties",
+        dest="properties",
+        action="append",
+        type=_key_and_value,
+        metavar="KEY=VALUE",
+        help="an OpenVINO compile property; may be repeated",
+    )
+    add(
+        "--self-check",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="compare a model that is newly compiled for the NPU with the CPU (default: on)",
+    )
+
+
+def open_pipeline(args: argparse.Namespace, **extra: Any) -> StaticLLMPipeline:
+    """The pipeline that ``add_model_arguments`` describes. Keywords in ``extra`` win."""
+    options = {name: getattr(args, name) for name in _CONSTRUCTOR_OPTIONS}
+    options["properties"] = dict(args.properties) if args.properties else None
+    return StaticLLMPipeline(args.model, **options | extra)
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    return key, value

@@ -1,0 +1,50 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from pipeline import Cancelled, StaticLLMPipeline
+from pipeline.chat.display import Display
+from pipeline.chat.session import Session
+from pipeline.runtime.stages import Stages
+
+
+@pytest.mark.parametrize("earlier", [[], ["Hello"]], ids=["empty chat", "one turn"])
+def test_a_cancelled_read_is_not_saved(model, tmp_path, monkeypatch, earlier):
+    llm, display = StaticLLMPipeline(model, "CPU"), Display()
+    session = Session(llm, display, {"max_new_tokens": 4}, system=None)
+    for question in earlier:
+        session.ask(question)
+    with monkeypatch.context() as patch, pytest.raises(Cancelled):
+        patch.setattr(display, "progress", lambda done, total: done > 100 and session.cancel.set())
+        session.read("a secret " * 50)
+    assert llm.kv_layout().tokens > 100
+    session.cancel.clear()
+
+    session.save(tmp_path / "chat")
+    saved = llm.restore(tmp_path / "chat")
+    assert len(saved.messages) == 2 * len(earlier)
+    next_prompt = llm.encode([*saved.messages, {"role": "user", "content": ""}])
+    assert saved.token_ids == (next_prompt if earlier else [])
+
+
+def test_leaving_does_not_wait_for_every_model_to_be_prepared(model, monkeypatch):
+    llm = StaticLLMPipeline(model, "CPU")
+    session = Session(llm, Display(), {}, system=None)
+    loading, loaded = Event(), []
+
+    def load_until_someone_waits(stages, rows, window):
+        loaded.append(rows)
+        loading.set()
+        deadline = time.monotonic() + 10  # reached only by a failure
+        while llm._turns.nobody_waits() and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    monkeypatch.setattr(Stages, "get", load_until_someone_waits)
+    with ThreadPoolExecutor(1) as background:
+        preparing = background.submit(session.prepare)
+        assert loading.wait(60)
+        session.close()
+        preparing.result()
+    assert len(loaded) == 1

@@ -89,6 +89,12 @@ def test_a_root_that_is_a_file_is_explained(tmp_path):
         put(Store(tmp_path / "file"), 1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows guesses the home of any name")
+def test_a_root_in_an_unknown_home_is_explained():
+    with pytest.raises(InvalidInput, match="~no-such-user"):
+        Store("~no-such-user/cache")
+
+
 def test_a_build_is_swept_once_its_process_is_killed_and_not_before(store):
     program = """if True:
         import sys
@@ -137,18 +143,22 @@ def test_the_least_recently_used_goes_first_and_exports_stay(store):
     assert sorted(labels(store)) == ["a", "c", "export"]
 
 
-def test_what_this_process_uses_outlives_any_limit(tmp_path, monkeypatch):
+def test_what_a_store_has_handed_out_outlives_any_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("PIPELINE_CACHE_LIMIT_GB", "0")
     store = Store(tmp_path)
-    put(Store(tmp_path), "old")
-    put(store, "in use")
+    earlier = Store(tmp_path)
+    for key in ("old", "found", "fetched"):
+        put(earlier, key)
+    store.find("compiled", "found")
+    put(store, "fetched")
+    put(store, "built")
 
     def build(folder):
         Builder()(folder)
         put(store, "graph", "graphs")
 
     store.fetch("compiled", "new", build, label="new")
-    assert sorted(labels(store)) == ["graph", "in use", "new"]
+    assert sorted(labels(store)) == ["built", "fetched", "found", "graph", "new"]
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1", "nan"])
@@ -158,8 +168,8 @@ def test_a_bad_limit_is_refused(monkeypatch, limit):
         Store()
 
 
-def test_an_entry_that_is_in_use_stays_whole(store, monkeypatch):
-    mapped, rename = put(store, "mapped"), Path.rename
+def test_an_entry_that_cannot_be_removed_stays_whole(store, monkeypatch):
+    mapped, rename = put(Store(store.root), "mapped"), Path.rename
 
     def as_on_windows(path, target):
         if path == mapped:

@@ -127,6 +127,15 @@ def test_an_export_is_made_once_and_outlives_the_extra(get, checkpoint, exports,
         get(checkpoint, "fp16")
 
 
+def test_an_export_that_release_0_1_0_cached_is_found(get, ir, store, exports, tmp_path):
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        (tmp_path / name).write_bytes(b"{}")
+    entry = shutil.copytree(ir, store.root / "exports/fb5413c81cf323ca17728156")
+    (entry / ".entry.json").write_bytes(b'{"label": "a model, int8", "sizes": {}}')
+    assert get(tmp_path).folder == entry
+    assert exports == []
+
+
 def test_new_weights_at_the_same_path_replace_the_export(get, checkpoint, exports, store):
     first = get(checkpoint).folder
     flip_last_bit(checkpoint / "model.safetensors")

@@ -1,0 +1,7 @@
+"""The on-disk cache: folders that are built once, under a lock, and appear all at once."""
+
+from pipeline.store.entries import Entry, Store
+from pipeline.store.failures import is_disk_full
+from pipeline.store.hashes import digest
+
+__all__ = ["Entry", "Store", "digest", "is_disk_full"]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import kvcopy  # before OpenVINO, so that its import sends no usage event
+from pipeline.cli import run_command
 
 # isort: split
 import numpy as np
@@ -194,4 +195,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

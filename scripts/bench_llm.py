@@ -26,9 +26,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pipeline.cli import DEFAULT_MODEL, run_command
+from pipeline.sources import WEIGHT_FORMATS
 
 # isort: split
-from llm_bench import footprint, overhead, results, speed, tables
+from llm_bench import footprint, machine, overhead, results, speed, tables
 from llm_bench.bench import Bench
 from llm_bench.lineup import ENGINES, OURS
 from llm_bench.prompts import WORKLOADS, texts
@@ -69,14 +70,21 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument_group("what to run").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
-    add("--weights", choices=("int8", "int4", "fp16"), help="format to export a checkpoint to")
+    add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
     add("--device", choices=("CPU", "NPU"), default="CPU", help="for ours and genai-static")
     add("--parts", nargs="+", choices=[*PARTS, "all"], metavar="PART", help="listed above, or all")
     add("--engines", nargs="+", choices=ENGINES, metavar="NAME", help=", ".join(ENGINES))
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     add("--sampling", nargs="+", choices=("greedy", "sampled"), default=["greedy"])
     add("--avx2", action="store_true", help="hold every engine to AVX2")
-    add("--cpus", nargs="+", type=int, metavar="ID", help="hold every engine to these processors")
+    add(
+        "--cpus",
+        nargs="+",
+        type=int,
+        choices=machine.processors(),
+        metavar="ID",
+        help="hold every engine to these processors",
+    )
     add("--sweep-rows", nargs="*", type=rows, metavar="PREFILL:DECODE", help="compare row counts")
 
     add = parser.add_argument_group("how much").add_argument

@@ -9,9 +9,10 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
-from pipeline import StaticLLMPipeline
+from pipeline import PipelineError, StaticLLMPipeline
 from pipeline.store import Store
 from tests.support.recipes import PROJECT
 from tests.support.reference import reference_logits
@@ -21,7 +22,7 @@ SCRIPTS = PROJECT / "scripts"
 
 @pytest.fixture(scope="module")
 def scripts():
-    names = ("results", "tables", "timing", "prompts", "models", "process")
+    names = ("results", "tables", "timing", "prompts", "models", "process", "machine", "worker")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(SCRIPTS)
         yield SimpleNamespace(
@@ -139,9 +140,18 @@ def test_a_failed_engine_says_why(scripts, tmp_path):
     spec = scripts.process.Spec("ours", "ours", 1, {"model": str(tmp_path)})
     with (
         scripts.process.Worker(spec) as worker,
-        pytest.raises(scripts.process.EngineFailed, match="is not a model"),
+        pytest.raises(PipelineError, match="is not a model"),
     ):
         worker.generate(scripts.timing.Request([1], 1))
+
+
+def test_macos_is_measured_without_proc_or_affinity(scripts, monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.delattr(psutil.Process, "cpu_affinity", raising=False)
+    assert scripts.machine.thread_count() >= 1
+    monkeypatch.setattr(resource, "getrusage", lambda _: SimpleNamespace(ru_maxrss=7_000_000))
+    monkeypatch.setattr(scripts.worker, "sys", SimpleNamespace(platform="darwin"))
+    assert scripts.worker.memory_mb()["peak_mb"] == 7
 
 
 @pytest.mark.parametrize("lookup_tokens", [0, 3])
@@ -178,6 +188,23 @@ def test_runs_add_up_in_one_file_and_are_reported_from_it(tiny, tmp_path):
     report = run_script("bench_llm.py", "--report", "--json", file, "--chart", chart).stdout
     assert "32 tokens" in report and "peak mb" in report
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_published_results_can_be_reported(scripts):
+    found = verdicts(scripts, scripts.results.load(PROJECT / "docs/results/speed.json")[:1])
+    assert found["Decode, geometric mean", "genai"][0].endswith("x")
+
+
+def test_a_mistyped_copy_backend_ends_a_command_with_one_message(monkeypatch):
+    monkeypatch.setenv("KVCOPY_BACKEND", "numpy")
+    done = run_script("bench_kvcopy.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("Error: KVCOPY_BACKEND must be")
+
+
+def test_a_processor_that_is_not_there_is_refused():
+    done = run_script("bench_llm.py", "--report", "--cpus", 99999)
+    assert done.returncode == 2 and "--cpus" in done.stderr
 
 
 def test_a_file_of_something_else_is_not_overwritten(tmp_path):

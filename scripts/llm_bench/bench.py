@@ -16,7 +16,7 @@ from llm_bench.process import EngineFailed, Spec, Worker
 from llm_bench.prompts import Prompts, opening, user
 from llm_bench.results import Run
 from llm_bench.timing import Request, tokens_of
-from pipeline.errors import PipelineError
+from pipeline import PipelineError
 from pipeline.store import Store
 
 log = logging.getLogger("pipeline.bench")

@@ -12,7 +12,7 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from pipeline.errors import StorageError, UnsupportedModel
+from pipeline import StorageError, UnsupportedModel
 from pipeline.sources import files
 from pipeline.store import Store
 

@@ -9,7 +9,7 @@ from llm_bench import models
 from llm_bench.process import Spec, Worker
 from llm_bench.prompts import Prompts
 from llm_bench.timing import Request
-from pipeline.errors import InvalidInput, MissingExtra, PipelineError
+from pipeline import InvalidInput, MissingExtra, PipelineError
 from pipeline.sources import ModelFiles
 from pipeline.store import Store
 

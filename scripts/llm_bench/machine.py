@@ -32,11 +32,17 @@ def describe() -> dict[str, Any]:
     }
 
 
+def processors() -> list[int]:
+    """Those that this process may use, or none where it cannot be held to any, as on macOS."""
+    return psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else []
+
+
 def thread_count() -> int:
     """As many as OpenVINO takes by default, so that llama.cpp can be given the same."""
     value = ov.opset13.parameter([1], np.float32)
     compiled = ov.Core().compile_model(ov.Model(ov.opset13.relu(value), [value]), "CPU")
-    return min(compiled.get_property("INFERENCE_NUM_THREADS"), len(psutil.Process().cpu_affinity()))
+    threads = compiled.get_property("INFERENCE_NUM_THREADS")
+    return min(threads, len(processors()) or threads)
 
 
 def memory_gb_per_second(threads: int) -> float:

@@ -20,8 +20,8 @@ _QUIET_SECONDS = 0.05
 _PATIENCE_SECONDS = 600
 
 
-class EngineFailed(Exception):
-    pass
+class EngineFailed(pipeline.PipelineError):
+    """An engine's process has ended, or does not behave."""
 
 
 @dataclass(frozen=True)

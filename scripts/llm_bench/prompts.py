@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UnsupportedModel
+from pipeline import UnsupportedModel
 from pipeline.reply import Message
 from pipeline.sources import ModelFiles
 from pipeline.store import Store

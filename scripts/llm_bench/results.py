@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import InvalidInput
+from pipeline import InvalidInput
 
 LABELS = ("part", "case", "engine")  # every other key of a sample is a figure
 

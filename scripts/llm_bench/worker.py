@@ -16,6 +16,10 @@ def memory_mb() -> dict[str, float]:
     info: Any = psutil.Process().memory_info()
     if sys.platform == "win32":
         peak = info.peak_wset
+    elif sys.platform == "darwin":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes there
     else:  # not getrusage, whose peak starts from the parent's
         status = Path("/proc/self/status").read_text(encoding="utf-8")
         peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024

@@ -85,6 +85,10 @@ def test_an_unknown_backend(monkeypatch):
     monkeypatch.setenv("KVCOPY_BACKEND", "numpy")
     with pytest.raises(ValueError, match="KVCOPY_BACKEND"):
         kvcopy.backend()
+    dst = np.zeros((2, 4), "f2")
+    with pytest.raises(ValueError, match="KVCOPY_BACKEND"):
+        kvcopy.copy_tokens(rows(2, 4), dst, axis=1)
+    assert not dst.any()
 
 
 def test_a_plan_cannot_be_duplicated_away_from_its_memory(path):

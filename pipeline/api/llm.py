@@ -29,7 +29,6 @@ from pipeline.errors import (
 )
 from pipeline.graph.spec import CacheType
 from pipeline.reply import Message, Piece, Reply
-from pipeline.runtime.bring_up import load_every_shape
 from pipeline.runtime.devices import open_model
 from pipeline.runtime.profile import Properties
 from pipeline.runtime.runner import Progress, Runner
@@ -159,7 +158,7 @@ class StaticLLMPipeline:
     def compile_all(self) -> None:
         """Compiles every shape into the disk cache. On an NPU, the constructor has done so."""
         with self._model() as runner:
-            load_every_shape(runner)
+            runner.stages.load_all()
 
     def kv_cache(self) -> list[KeyAndValue]:
         """Read-only copies of each layer's keys and values, as ``[1, heads, tokens, size]``."""

@@ -43,8 +43,7 @@ class BatchCompiler(Compiler):
         self._roles: dict[Shape, Role] = {Shape(shapes.decode_rows): "head"}
         for window in shapes.windows:
             for rows in shapes.rows:
-                decodes = rows == shapes.decode_rows
-                self._roles[Shape(rows, window)] = "decode" if decodes else "prefill"
+                self._roles[Shape(rows, window)] = shapes.role(rows)
         self.key = [self._key(shape, role) for shape, role in self._roles.items()]
         self.label = f"{name}: {profile.label}, windows of {' / '.join(map(str, shapes.windows))}"
 

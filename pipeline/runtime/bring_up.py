@@ -40,13 +40,6 @@ def bring_up(setup: Setup, files: ModelFiles, profile: Profile) -> tuple[Runner,
         return _Attempt(setup, files, graphs, profile, shapes).run()
 
 
-def load_every_shape(runner: Runner) -> None:
-    _ = runner.stages.head
-    for window in runner.shapes.windows:
-        for rows in runner.shapes.rows:
-            runner.stages.get(rows, window)
-
-
 def _check_weights(files: ModelFiles, graphs: Graphs, profile: Profile) -> None:
     found, allowed = graphs.geometry.weight_formats, profile.weight_formats
     if allowed is None or (len(found) == 1 and found[0] in allowed):
@@ -74,7 +67,7 @@ class _Attempt:
         try:
             verdict = self._verdict(blobs) if self._setup.self_check else None
             runner = self._runner()
-            load_every_shape(runner)
+            runner.stages.load_all()
         except RuntimeError as error:
             raise DeviceUnavailable(
                 f"The {self._profile.label} cannot run {self._files.name}: {cause_of(error)}"

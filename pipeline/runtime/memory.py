@@ -24,6 +24,12 @@ class Memory:
         return cls(total, min(system.available, total))
 
 
+def release_heap() -> None:
+    """Returns freed memory to the system. glibc would keep blocks of up to 32 MB for itself."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def release_pages(file: Path) -> None:
     """Takes a read-only mapped file out of the resident set; pages return when they are read.
 

@@ -121,7 +121,9 @@ class Runner:
         first = shapes.prefill_call(max(length - cached, 1), loaded=shapes.rows)
         for rows in (first, shapes.prefill_rows, shapes.decode_rows):
             if wanted():
-                self.stages.get(rows, window)
+                stage = self.stages.get(rows, window)
+                if rows <= shapes.prefill_rows:  # a wider call would keep the user waiting
+                    stage.warm_up(self.cache)
 
     def adopt(self, saved: KVCache) -> None:
         """Continues from rows that were computed elsewhere."""

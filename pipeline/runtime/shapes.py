@@ -7,12 +7,12 @@ from math import ceil, inf
 from pipeline.errors import InvalidInput
 from pipeline.graph.static import Graphs
 from pipeline.runtime.memory import Memory
-from pipeline.runtime.profile import Profile
+from pipeline.runtime.profile import Profile, Role
 
 _WINDOW_STEP = 64
 _RUNTIME_BYTES = 500 << 20
 _SPARE_BYTES = 50 << 20  # of weights, in models that are kept for other windows
-_LOAD_COST = 200  # in rows: what it takes to load a compiled model from disk
+_LOAD_COST = 350  # in rows: what it takes to load a compiled model from disk
 _RUNG_WORTH_LOADING = 1024  # prompt tokens
 _WIDEST_FOR_DRAFTS = 16  # rows; few drafts are long enough to pay for more
 
@@ -33,6 +33,9 @@ class Shapes:
     def rows(self) -> list[int]:
         """The tokens per call of each compiled model that a window has, narrowest first."""
         return sorted({self.decode_rows, self.prefill_rows, self.bulk_rows})
+
+    def role(self, rows: int) -> Role:
+        return "decode" if rows == self.decode_rows else "prefill"
 
     def cost(self, rows: int) -> float:
         return self.overhead + rows
@@ -101,10 +104,14 @@ def _context_limit(
     geometry = graphs.geometry
     cache_bytes = sum(tensor.bytes_per_token for tensor in graphs.cache_tensors)
     if wanted is None:
-        # Moving up holds two caches; each stage has one layer's scores, keys and values in f32.
+        # Moving up holds a cache and one of half its size. The CPU also gives a model a buffer
+        # of the cache's size until its first call.
+        caches = 1.5 if profile.shares_weights else 2
+        # Each stage has one layer's scores, keys and values in f32.
         layer = geometry.layers[0]
         scratch = 3 * 4 * (layer.heads * rows + 2 * layer.kv_heads * layer.key_size)
-        fitting = [w for w in profile.windows if w * (1.5 * cache_bytes + scratch) <= 0.8 * spare]
+        per_slot = caches * cache_bytes + scratch
+        fitting = [window for window in profile.windows if window * per_slot <= 0.8 * spare]
         return min(geometry.max_positions, max(fitting, default=profile.windows[0]) // 256 * 256)
     if wanted > geometry.max_positions:
         raise InvalidInput(

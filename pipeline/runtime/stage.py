@@ -13,6 +13,7 @@ from pipeline.errors import DeviceUnavailable
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
 from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.runtime.cache import CopyKind, KVCache
+from pipeline.runtime.memory import release_heap
 
 
 class _Call:
@@ -86,7 +87,14 @@ class Stage:
         self._call.run()
         self.calls += 1
         self.best_seconds = min(self.best_seconds, time.perf_counter() - began)
+        if self.calls == 1:  # the CPU plugin has now freed its own buffer, as large as the cache
+            release_heap()
         return self._hidden[:count]
+
+    def warm_up(self, cache: KVCache) -> None:
+        """Makes the first call, which is the slowest and after which the model is smallest."""
+        if not self.calls and len(cache.tokens) < cache.window:
+            self.run(cache, [0], len(cache.tokens) + 1)
 
     def commit(self, tokens: Sequence[int], first_row: int, kind: CopyKind) -> None:
         """Moves rows of the last call into the cache."""

@@ -25,6 +25,13 @@ class Stages:
     def head(self) -> Head:
         return Head(self._load(Shape(self._shapes.decode_rows), "head"))
 
+    def load_all(self) -> None:
+        """Compiles whatever the disk cache lacks. As many stay in memory as may."""
+        _ = self.head
+        for window in self._shapes.windows:
+            for rows in self._shapes.rows:
+                self.get(rows, window)
+
     def loaded_rows(self, window: int) -> list[int]:
         return [shape.rows for shape in self._loaded if shape.window == window]
 
@@ -38,8 +45,7 @@ class Stages:
         stage = self._loaded.pop(shape, None)
         if stage is None:
             self._make_room(window)
-            role: Role = "decode" if rows == self._shapes.decode_rows else "prefill"
-            stage = Stage(self._load(shape, role), self._graphs, shape)
+            stage = Stage(self._load(shape, self._shapes.role(rows)), self._graphs, shape)
         self._loaded[shape] = stage
         return stage
 

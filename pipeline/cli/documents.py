@@ -21,6 +21,8 @@ def as_message(path: str) -> str:
 
 def read_text(path: str) -> str:
     is_file = path != STANDARD_INPUT
+    if not is_file and sys.stdin is None:  # closed by whoever started the command
+        return ""
     source = path if is_file else sys.stdin.fileno()
     not_text = f"Cannot read {_name(path)}: it is not UTF-8 text"
     advice = "Save it as plain text in UTF-8."

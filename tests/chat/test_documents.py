@@ -34,3 +34,9 @@ def test_what_is_not_usable_text_is_refused(tmp_path, content, cause):
 def test_a_path_that_is_no_file_is_refused(tmp_path, name):
     with pytest.raises(InvalidInput, match="Cannot read"):
         as_message(str(tmp_path / name))
+
+
+def test_closed_standard_input_has_no_text(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(InvalidInput, match="no text in standard input"):
+        as_message("-")

@@ -32,7 +32,7 @@ def test_a_cancelled_read_is_not_saved(model, tmp_path, monkeypatch, earlier):
 def test_leaving_does_not_wait_for_every_model_to_be_prepared(model, monkeypatch):
     llm = StaticLLMPipeline(model, "CPU")
     session = Session(llm, Display(), {}, system=None)
-    loading, loaded = Event(), []
+    loading, loaded, load = Event(), [], Stages.get
 
     def load_until_someone_waits(stages, rows, window):
         loaded.append(rows)
@@ -40,6 +40,7 @@ def test_leaving_does_not_wait_for_every_model_to_be_prepared(model, monkeypatch
         deadline = time.monotonic() + 10  # reached only by a failure
         while llm._turns.nobody_waits() and time.monotonic() < deadline:
             time.sleep(0.001)
+        return load(stages, rows, window)
 
     monkeypatch.setattr(Stages, "get", load_until_someone_waits)
     with ThreadPoolExecutor(1) as background:

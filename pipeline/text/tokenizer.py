@@ -4,8 +4,10 @@ import json
 import re
 import threading
 from collections.abc import Iterable
+from dataclasses import astuple
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import openvino as ov
@@ -13,12 +15,23 @@ import openvino as ov
 from pipeline.errors import InvalidInput
 from pipeline.sources import ModelFiles
 from pipeline.store import Store
-from pipeline.text import tokenizer_graph as derived
-from pipeline.text.declarations import DECLARING_FILES, AddedToken, end_ids
+from pipeline.text import tokenizer_ir as ir
+from pipeline.text.declarations import (
+    DECLARING_FILES,
+    AddedToken,
+    added_tokens,
+    end_ids,
+    spaces_first_text_only,
+)
 from pipeline.text.extension import compile_tokenizer, tokenizer_core
 from pipeline.text.literals import longest_of, well_formed
+from pipeline.text.spellings import read_spellings
+from pipeline.text.tokenizer_graph import plain_graph, surrounding_ids
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens
+
+_FORMAT = 3  # raise it when anything that _derive writes changes
+_GRAPH, _SPELLINGS, _OFFSETS, _FACTS = "plain.xml", "spellings.bin", "offsets.npy", "facts.json"
 
 # Unicode's White_Space. Python's own list has four more, which tokenizers do not strip.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
@@ -42,15 +55,15 @@ class Tokenizer:
         folder = store.fetch(
             "tokenizers",
             _key(files, store),
-            lambda empty: derived.derive(files, core, empty),
+            lambda empty: _derive(files, core, empty),
             label=f"the tokenizer of {files.name}",
         )
-        self._request = compile_tokenizer(core, folder / derived.GRAPH).create_infer_request()
+        self._request = compile_tokenizer(core, folder / _GRAPH).create_infer_request()
         self._request_lock = threading.Lock()
-        self._spellings = (folder / derived.SPELLINGS).read_bytes()
-        self._offsets: np.ndarray = np.load(folder / derived.OFFSETS)
+        self._spellings = (folder / _SPELLINGS).read_bytes()
+        self._offsets: np.ndarray = np.load(folder / _OFFSETS)
 
-        facts = json.loads((folder / derived.FACTS).read_bytes())
+        facts = json.loads((folder / _FACTS).read_bytes())
         added = [AddedToken(*fields) for fields in facts["added"]]
         self._added = {token.text: token for token in added}
         self._added_pattern = re.compile(f"({longest_of(self._added)})")
@@ -115,10 +128,36 @@ class Tokenizer:
     def _encode_plain(self, texts: list[str]) -> list[list[int]]:
         if not texts:
             return []
-        spans = derived.pack([text.encode() for text in texts])
+        spans = ir.pack([text.encode() for text in texts])
         with self._request_lock:
             begins, ends, ids = (array.tolist() for array in self._request.infer(spans).values())
         return [ids[begin:end] for begin, end in zip(begins, ends, strict=True)]
+
+
+def _derive(files: ModelFiles, core: ov.Core, folder: Path) -> None:
+    """Writes, once for each tokenizer, all that ``Tokenizer`` loads."""
+    encoder, decoder = ir.read(core, files.tokenizer), ir.read(core, files.detokenizer)
+    spellings, drops_first_space = read_spellings(decoder)
+    added = added_tokens(files.folder, spellings)
+    spellings += [b""] * (max((token.id + 1 for token in added), default=0) - len(spellings))
+    for token in added:
+        spellings[token.id] = token.text.replace(ir.SPACE, " ").encode()
+    before, after = surrounding_ids(core, encoder.clone())
+    graph, adds_first_space = plain_graph(
+        encoder, {token.id for token in added}, spaces_first_text_only(files.folder)
+    )
+
+    ov.save_model(graph, folder / _GRAPH, compress_to_fp16=False)
+    (folder / _SPELLINGS).write_bytes(b"".join(spellings))
+    np.save(folder / _OFFSETS, ir.offsets(spellings))
+    facts = {
+        "added": [astuple(token) for token in added],
+        "before": before,
+        "after": after,
+        "adds_first_space": adds_first_space,
+        "drops_first_space": drops_first_space,
+    }
+    (folder / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
 
 
 def _key(files: ModelFiles, store: Store) -> object:
@@ -126,4 +165,4 @@ def _key(files: ModelFiles, store: Store) -> object:
     paths = graphs + [graph.with_suffix(".bin") for graph in graphs]
     paths += [files.folder / name for name in DECLARING_FILES]
     hashes = [store.content_hash(path) if path.is_file() else None for path in paths]
-    return ["plain text", derived.FORMAT, ov.__version__, hashes]
+    return ["plain text", _FORMAT, ov.__version__, hashes]

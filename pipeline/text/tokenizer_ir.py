@@ -1,0 +1,72 @@
+"""Reads the IRs that openvino-tokenizers exports: their operations, constants and strings."""
+
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import openvino.opset15 as ops
+
+from pipeline.errors import ModelUnavailable, UnsupportedModel
+
+SPACE = "▁"  # how SentencePiece writes one
+
+_CONVERT_AGAIN = (
+    "Convert it again with: convert_tokenizer ORIGINAL_MODEL --with-detokenizer -o MODEL_FOLDER"
+)
+
+
+def read(core: ov.Core, file: Path) -> ov.Model:
+    try:
+        model = core.read_model(file)
+    except RuntimeError as error:
+        raise ModelUnavailable(f"OpenVINO cannot read {file}. {_CONVERT_AGAIN}") from error
+    for unpack in find(model, "StringTensorUnpack"):
+        if unpack.input_value(0).get_node().get_type_name() == "Constant":
+            for output, array in zip(unpack.outputs(), _unpacked(constant(unpack, 0)), strict=True):
+                output.replace(ops.constant(array.copy()).output(0))
+    return model
+
+
+def _unpacked(packed: np.ndarray) -> list[np.ndarray]:
+    """IRs from 2024 keep a list of strings in one array: their number, offsets, then bytes."""
+    start = 4 * (int(packed[:4].view(np.int32)[0]) + 2)
+    bounds = packed[4:start].view(np.int32)
+    return [bounds[:-1], bounds[1:], packed[start:]]
+
+
+def find(model: ov.Model, *types: str) -> list[ov.Node]:
+    return [node for node in model.get_ordered_ops() if node.get_type_name() in types]
+
+
+def only(model: ov.Model, *types: str) -> ov.Node:
+    found = find(model, *types)
+    if len(found) != 1:
+        raise UnsupportedModel(
+            f"The tokenizer IR is too old or of an unknown kind: it should have one "
+            f"{' or '.join(types)} operation, and has {len(found)}. {_CONVERT_AGAIN}"
+        )
+    return found[0]
+
+
+def constant(node: ov.Node, index: int) -> np.ndarray:
+    return node.input_value(index).get_node().get_data()
+
+
+def searched_for(normalisation: ov.Node) -> bytes:
+    return constant(normalisation, len(normalisation.inputs()) - 2).tobytes()
+
+
+def strings(node: ov.Node, first: int) -> list[bytes]:
+    begins, ends, data = (constant(node, first + index) for index in range(3))
+    joined = data.tobytes()
+    return [joined[begin:end] for begin, end in zip(begins.tolist(), ends.tolist(), strict=True)]
+
+
+def pack(strings: list[bytes]) -> list[np.ndarray]:
+    """Begins, ends and bytes: how the operations take a list of strings."""
+    bounds = offsets(strings)
+    return [bounds[:-1], bounds[1:], np.frombuffer(b"".join(strings), np.uint8).copy()]
+
+
+def offsets(strings: list[bytes]) -> np.ndarray:
+    return np.cumsum([0, *map(len, strings)], dtype=np.int32)

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from pipeline.errors import InvalidInput
+from pipeline.text.tools import Tool, checked_tools
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -45,7 +46,7 @@ class Options:
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report with each token
-    tools: Sequence[Mapping[str, Any]] | None = None
+    tools: list[Tool] | None = None
     tool_choice: str | Mapping[str, str] = "auto"
     parallel_tool_calls: bool = True
     json_schema: Mapping[str, Any] | None = None
@@ -98,10 +99,8 @@ def _checked(name: str, value: Any) -> Any:
             raise _refusal(name, "True or False", value)
         case "stop", _:
             return _stop_strings(value)
-        case "tools", list() | tuple():
-            return list(value) or None
         case "tools", _:
-            raise _refusal(name, "a list of tools", value)
+            return checked_tools(value) or None
         case "tool_choice", "auto" | "none" | "required":
             return value
         case "tool_choice", {"name": str(tool)} | {"function": {"name": str(tool)}}:

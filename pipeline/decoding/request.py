@@ -22,7 +22,7 @@ from pipeline.text.thinking import CLOSE, OPEN, Thinking
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.text.tool_formats import FORMATS
 from pipeline.text.tool_prompt import ToolTemplate
-from pipeline.text.tools import ToolUse, checked_tools
+from pipeline.text.tools import Tool, ToolUse, checked_tools
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -56,26 +56,14 @@ class Requests:
     def encode(
         self, prompt: Prompt, tools: Tools = None, template_args: TemplateArgs = None
     ) -> list[int]:
-        given: Any = prompt
-        offered = [] if tools is None else checked_tools(tools)
-        if _is_chat(prompt):
-            ids = self._template.encode(given, offered, template_args)
-        elif offered or template_args:
-            raise InvalidInput("tools and template_args need a prompt that is a list of messages.")
-        elif isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt)
-        else:
-            ids = self._checked_ids(prompt)
-        if not ids:
-            raise InvalidInput("The prompt is empty. Give some text, messages or token ids.")
-        return ids
+        return self._encode(prompt, [] if tools is None else checked_tools(tools), template_args)
 
     def prepare(self, prompt: Prompt, options: Options) -> Request:
         tokenizer, chat = self._tokenizer, _is_chat(prompt)
-        offered = checked_tools(options.tools or [])
+        offered = options.tools or []
         if options.tool_choice == "none":
             offered = []  # a model that is shown tools may write a call regardless
-        ids = self.encode(prompt, offered, options.template_args)
+        ids = self._encode(prompt, offered, options.template_args)
         tools = None
         if offered:
             form = self._template.format
@@ -97,6 +85,19 @@ class Requests:
             tools=tools,
         )
         return Request(ids, options, sampler, writer)
+
+    def _encode(self, prompt: Any, tools: list[Tool], template_args: TemplateArgs) -> list[int]:
+        if _is_chat(prompt):
+            ids = self._template.encode(prompt, tools, template_args)
+        elif tools or template_args:
+            raise InvalidInput("tools and template_args need a prompt that is a list of messages.")
+        elif isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt)
+        else:
+            ids = self._checked_ids(prompt)
+        if not ids:
+            raise InvalidInput("The prompt is empty. Give some text, messages or token ids.")
+        return ids
 
     def _checked_ids(self, prompt: Any) -> list[int]:
         ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt

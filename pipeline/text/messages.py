@@ -54,7 +54,9 @@ def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any
     if isinstance(value, str):
         return change(value)
     if depth > MAX_DEPTH:
-        raise InvalidInput(f"Messages and tools may be nested at most {MAX_DEPTH} levels deep.")
+        raise InvalidInput(
+            f"Messages and template_args may be nested at most {MAX_DEPTH} levels deep."
+        )
     if isinstance(value, Mapping):
         return {
             map_strings(key, change, depth + 1): map_strings(item, change, depth + 1)
@@ -65,7 +67,7 @@ def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any
     if value is None or isinstance(value, int | float):
         return value
     raise InvalidInput(
-        f"Messages, tools and template_args hold JSON data only, not a {type(value).__name__}."
+        f"Messages and template_args hold JSON data only, not a {type(value).__name__}."
     )
 
 

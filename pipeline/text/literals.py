@@ -27,10 +27,14 @@ def longest_of(strings: Iterable[str]) -> str:
 class Shield:
     """Breaks every spelling of some tokens with a mark, which the tokenizer later removes."""
 
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str], deleted: Iterable[str], added: Iterable[str]) -> None:
+        """``deleted`` is what the template removes from texts. Other ``added`` tokens survive."""
         tokens = [token for token in tokens if len(token) > 1]
-        self._starts = re.compile(f"(?={longest_of(tokens)}).", re.DOTALL)
         self._openings = {token[:end] for token in tokens for end in range(1, len(token))}
+        starts = longest_of(tokens)
+        if cuts := [text[0] for text in deleted]:  # a deletion could join two halves of a token
+            starts += f"|(?!{longest_of(added)}){longest_of(self._openings)}{longest_of(cuts)}"
+        self._starts = re.compile(f"(?={starts}).", re.DOTALL)
         self._longest = max(map(len, tokens), default=0)
 
     def __call__(self, text: str, mark: str) -> str:

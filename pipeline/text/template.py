@@ -26,6 +26,8 @@ TemplateArgs = Mapping[str, Any] | None
 _MARKER = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_\w+)>")
 # Those among them that the model itself writes inside its turn.
 _ASSISTANT_MARKER = re.compile(r"think|thought|tool.?call|python_tag|\[ARGS]|\[CALL_ID]", re.I)
+# Such as .replace("/think", "")
+_DELETION = re.compile(r"""replace\(\s*['"]([^'"]+)['"]\s*,\s*(?:''|"")""")
 
 
 class ChatTemplate:
@@ -71,10 +73,6 @@ class ChatTemplate:
                 f"{self._model_name} has no chat template, so it can only continue text. "
                 "Give the prompt as a string, or choose a model that was tuned for chat."
             )
-        if tools is not None and not (
-            isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
-        ):
-            raise InvalidInput("tools must be a list of objects that each describe a function.")
         extra = {} if template_args is None else template_args
         if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
             raise InvalidInput("template_args must map the template's variable names to values.")
@@ -117,16 +115,17 @@ class ChatTemplate:
     @cached_property
     def _shields(self) -> tuple[Shield, Shield]:
         """Other added tokens, such as runs of spaces and HTML tags, are ordinary vocabulary."""
-        sources = "".join(self._sources.values())
+        sources, added = "".join(self._sources.values()), self._tokenizer.added_tokens
         structural = [
             text
-            for text, token_id in self._tokenizer.added_tokens.items()
+            for text, token_id in added.items()
             if token_id in self._tokenizer.control_ids
             or _MARKER.fullmatch(text)
             or (text[0] in "<[" and text in sources)
         ]
         not_the_assistants = [text for text in structural if not _ASSISTANT_MARKER.search(text)]
-        return Shield(structural), Shield(not_the_assistants)
+        deleted = _DELETION.findall(sources)
+        return Shield(structural, deleted, added), Shield(not_the_assistants, deleted, added)
 
 
 def _unused_mark(text: str) -> tuple[str, str]:

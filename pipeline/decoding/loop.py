@@ -67,9 +67,10 @@ class Generation:
                 break
         self._seconds.append(time.perf_counter() - began)
         if sampler.finished or writer.stopped or len(pieces) == allowed:
-            pieces.append(writer.finish())
+            if (held_back := writer.finish()) != Piece():
+                pieces.append(held_back)
             self.reply = self._finished_reply()
-        return [piece for piece in pieces if piece != Piece()]
+        return pieces
 
     def _tokens_allowed(self, max_context: int) -> int:
         # The last token of a reply never goes through the model, so it needs no slot.

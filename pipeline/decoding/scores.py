@@ -28,10 +28,10 @@ class Scores:
     def best(self, count: int) -> NDArray[np.intp]:
         """The best ``count`` tokens and any that tie with the last, by score and then by id."""
         peaks = self._grid.max(axis=0)
-        ids = np.flatnonzero(self.values >= _nth_largest(peaks, count))
+        ids = (self.values >= _nth_largest(peaks, count)).nonzero()[0]
         scores = self.values[ids]
         ids = ids[scores >= _nth_largest(scores, count)]
-        return ids[np.argsort(-self.values[ids], kind="stable")]
+        return ids[(-self.values[ids]).argsort(kind="stable")]
 
     def log_total(self) -> float:
         """What to subtract from a score to get its log-probability."""
@@ -43,10 +43,10 @@ class Scores:
 
         A filter keeps or drops tokens of equal score together.
         """
-        random = np.random.Generator(np.random.PCG64(seed))
         temperature = max(temperature, _COLDEST)
         if 0 < top_k < len(self.values):
-            return self._draw_among(self.best(top_k), random, temperature, top_p, min_p)
+            return self._draw_among(self.best(top_k), seed, temperature, top_p, min_p)
+        random = _generator(seed)
         peaks = self._grid.max(axis=0)
         top = peaks.max()
         heights = _weights(peaks, top, temperature)
@@ -61,19 +61,16 @@ class Scores:
             floor = np.nextafter(score, top)  # whatever scores no better is outside too
 
     def _draw_among(
-        self,
-        ranked: NDArray[np.intp],
-        random: "np.random.Generator",
-        temperature: float,
-        top_p: float,
-        min_p: float,
+        self, ranked: NDArray[np.intp], seed: int, temperature: float, top_p: float, min_p: float
     ) -> int:
         scores = self.values[ranked]
         weights = _weights(scores, scores[0], temperature)
-        ends = np.cumsum(weights, dtype=np.float64)
+        ends = weights.cumsum(dtype=np.float64)
         last = ends.searchsorted(top_p * ends[-1])
         kept = np.count_nonzero((scores >= scores[last]) & (weights >= min_p))
-        return int(ranked[ends.searchsorted(random.random() * ends[kept - 1], "right")])
+        if kept == 1:  # common, and seeding a generator is slow
+            return int(ranked[0])
+        return int(ranked[ends.searchsorted(_generator(seed).random() * ends[kept - 1], "right")])
 
     def _draw_above(
         self,
@@ -114,6 +111,10 @@ class Scores:
         total = weights.sum()
         weights *= self._grid > score
         return bool(weights.sum() < top_p * total)
+
+
+def _generator(seed: int) -> "np.random.Generator":
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def _weights(

@@ -24,10 +24,10 @@ class Writer:
         prompt_ids: Sequence[int],
         options: Options,
         *,
-        end_ids: Collection[int] = (),
-        marker_ids: frozenset[int] = frozenset(),
-        thinking: Thinking = Thinking.OVER,
-        tools: ToolUse | None = None,
+        end_ids: Collection[int],
+        marker_ids: frozenset[int],
+        thinking: Thinking,
+        tools: ToolUse | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._end_ids = end_ids
@@ -77,7 +77,9 @@ class Writer:
         return self._pieces[-1]
 
     def _answer(self, text: str) -> tuple[str, tuple[ToolCallDelta, ...]]:
-        text, calls = self._calls.push(text) if self._calls else (text, [])
+        if self._calls is None:
+            return self._stops.push(text), ()
+        text, calls = self._calls.push(text)
         deltas = tuple(
             ToolCallDelta(index, call.arguments, call.id, call.name)
             for index, call in enumerate(calls, len(self.tool_calls))

@@ -65,6 +65,10 @@ def as_failure(error: Exception) -> Failure:
                 "/v1/models and /health.",
                 "unknown_url",
             )
+        case HTTPException(status_code=400):  # FastAPI could not read the body
+            return Failure(
+                400, f"The body is not JSON in UTF-8: {error.__cause__}.", "invalid_json"
+            )
         case HTTPException():
             return Failure(error.status_code, f"{error.detail}.", headers=error.headers)
         case RequestValidationError():

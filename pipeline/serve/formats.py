@@ -128,8 +128,6 @@ def _usage(reply: Reply) -> Object:
 
 
 def _call_delta(call: ToolCallDelta) -> Object:
-    if call.id is None:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return {"index": call.index, "id": call.id, "type": "function", "function": function}
 

@@ -122,6 +122,12 @@ def test_malformed_bodies(server, body):
     error_of(server.http.post("/v1/completions", content=body, headers=JSON))
 
 
+def test_a_body_in_a_windows_code_page_is_told_to_use_utf8(server):
+    body = '{"prompt": "café"}'.encode("cp1252")
+    error = error_of(server.http.post("/v1/completions", content=body, headers=JSON))
+    assert error["code"] == "invalid_json" and "UTF-8" in error["message"]
+
+
 def test_half_an_emoji_from_a_javascript_client_is_answered(server):
     body = json.dumps({"messages": [{"role": "user", "content": "Hi \ud83d"}], "max_tokens": 1})
     assert server.http.post("/v1/chat/completions", content=body, headers=JSON).status_code == 200

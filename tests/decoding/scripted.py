@@ -1,12 +1,12 @@
 """Runs requests on real tokenizers and templates, with logits that the test makes up."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from pipeline.decoding.options import Options
 from pipeline.decoding.request import Requests
-from pipeline.text.tokenizer import Tokenizer
+from tests.text.vocabularies import model_files
 
 CHAT = [{"role": "user", "content": "What is the weather in Paris?"}]
 
@@ -61,10 +61,10 @@ class Outcome:
 
 
 class Scripted:
-    def __init__(self, files, store, template, folder):
+    def __init__(self, tokenizer, template, folder):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        self.tokenizer = Tokenizer(files, store)
-        self.requests = Requests(replace(files, folder=folder), self.tokenizer)
+        self.tokenizer = tokenizer
+        self.requests = Requests(model_files(folder), tokenizer)
 
     def prompt_text(self, messages, **options):
         ids = self.requests.prepare(messages, Options(**options)).prompt_ids

@@ -110,9 +110,9 @@ KINDS = {
 }
 
 
-def export(reference, folder: Path, **options):
+def export(reference, folder: Path):
     reference.save_pretrained(folder)
-    tokenizer, detokenizer = convert_tokenizer(reference, with_detokenizer=True, **options)
+    tokenizer, detokenizer = convert_tokenizer(reference, with_detokenizer=True, truncation=True)
     ov.save_model(tokenizer, folder / "openvino_tokenizer.xml")
     ov.save_model(detokenizer, folder / "openvino_detokenizer.xml")
 
@@ -146,5 +146,5 @@ def pair(kind):
     """Shared by every test. Its IR truncates, as some that people download do."""
     folder = Path(_scratch.name, kind)
     reference = KINDS[kind]()
-    export(reference, folder, truncation=True)
+    export(reference, folder)
     return Pair(PipelineTokenizer(model_files(folder), Store()), reference, folder)

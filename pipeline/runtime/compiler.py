@@ -4,10 +4,12 @@ import io
 import logging
 from pathlib import Path
 
+import numpy as np
 import openvino as ov
 
 from pipeline.errors import DeviceUnavailable, StorageError
 from pipeline.graph.static import Graphs, Shape, cause_of
+from pipeline.runtime.memory import release_pages
 from pipeline.runtime.profile import Profile, Properties, Role
 from pipeline.store import Store
 
@@ -53,14 +55,20 @@ class Compiler:
     def _import(self, folder: Path, shape: Shape, role: Role) -> ov.CompiledModel:
         properties = self._properties(shape, role, batch=folder.name)
         try:
-            blob = blob_file(folder, shape).read_bytes()
-            return self._core.import_model(blob, self._profile.device, properties)
+            return self._import_mapped(blob_file(folder, shape), properties)
         except (RuntimeError, FileNotFoundError) as error:
-            self._store.remove(folder)
-            raise DamagedBlob(
-                f"The {self._profile.label} cannot load the compiled model for {shape}: "
-                f"{cause_of(error)}"
-            ) from error
+            cause = cause_of(error)
+        self._store.remove(folder)  # only now is the file unmapped, which Windows insists on
+        raise DamagedBlob(
+            f"The {self._profile.label} cannot load the compiled model for {shape}: {cause}"
+        )
+
+    def _import_mapped(self, file: Path, properties: Properties) -> ov.CompiledModel:
+        """A blob has grouped int4 weights in it. Given bytes, the CPU plugin would keep a copy."""
+        blob = ov.Tensor(np.memmap(file, np.uint8, mode="c"), shared_memory=True)
+        compiled = self._core.import_model(blob, self._profile.device, properties)
+        release_pages(file)
+        return ov.CompiledModel(compiled, weights=blob)  # which keeps the mapping alive
 
     def _properties(self, shape: Shape, role: Role, batch: str) -> Properties:
         return {

@@ -31,7 +31,7 @@ def release_heap() -> None:
 
 
 def release_pages(file: Path) -> None:
-    """Takes a read-only mapped file out of the resident set; pages return when they are read.
+    """Takes a mapped file that nothing writes to out of the resident set, until it is read again.
 
     Every compiled model maps the weights anew, and reads most of them just once to repack them.
     Windows trims such pages by itself.
@@ -39,8 +39,7 @@ def release_pages(file: Path) -> None:
     if sys.platform == "linux":
         libc, name = ctypes.CDLL(None), bytes(file.resolve())
         for region in Path("/proc/self/maps").read_bytes().splitlines():
-            addresses, access, *_ = region.split()
-            if access == b"r--s" and region.endswith(name):
-                start, end = (int(address, 16) for address in addresses.split(b"-"))
+            if region.endswith(name):
+                start, end = (int(address, 16) for address in region.split()[0].split(b"-"))
                 size = ctypes.c_size_t(end - start)
                 libc.madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)

@@ -122,7 +122,7 @@ class Runner:
         for rows in (first, shapes.prefill_rows, shapes.decode_rows):
             if wanted():
                 stage = self.stages.get(rows, window)
-                if rows <= shapes.prefill_rows:  # a wider call would keep the user waiting
+                if rows <= shapes.prefill_rows and wanted():  # a wider call takes too long
                     stage.warm_up(self.cache)
 
     def adopt(self, saved: KVCache) -> None:

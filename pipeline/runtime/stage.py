@@ -21,6 +21,7 @@ class _Call:
 
     def __init__(self, compiled: ov.CompiledModel) -> None:
         self.request = compiled.create_infer_request()
+        self._compiled = compiled  # owns the mapped blob that the request reads
         self._running = False
 
     def run(self) -> None:

@@ -9,7 +9,7 @@ import openvino as ov
 
 from pipeline.errors import DeviceUnavailable, StorageError
 from pipeline.graph.static import Graphs, Shape, cause_of
-from pipeline.runtime.memory import release_pages
+from pipeline.runtime.pages import release_pages
 from pipeline.runtime.profile import Profile, Properties, Role
 from pipeline.store import Store
 

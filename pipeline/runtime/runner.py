@@ -1,5 +1,6 @@
 """Takes tokens through the compiled models, and computes nothing that the cache already holds."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ Progress = Callable[[int, int], None]
 _REPLY_ROOM = 32  # a window that a reply leaves at once is not worth loading
 _TURN_ROOM = 128  # better to move up while the user types than in the middle of a reply
 _OVERSIZE_CALLS = 300  # in too large a window, these waste about what a change of window costs
+_CALLS_WORTH_HUGE_PAGES = 200  # by then a model has lost about the time that moving it takes
 
 
 class Runner:
@@ -97,6 +99,9 @@ class Runner:
         self._oversize_calls = self._oversize_calls + 1 if oversize else 0
         stage = self.stages.get(rows, self.cache.window)
         hidden = stage.run(self.cache, tokens, length)
+        if stage.calls > _CALLS_WORTH_HUGE_PAGES:  # a little in each step, so no reply pauses
+            deadline = time.perf_counter() + stage.best_seconds / 20
+            self.stages.huge_pages.gather(lambda: time.perf_counter() < deadline)
         for row, logits in enumerate(self.stages.head.logits(hidden)):
             stage.commit(tokens[row : row + 1], row, "decode")
             yield logits
@@ -124,6 +129,7 @@ class Runner:
                 stage = self.stages.get(rows, window)
                 if rows <= shapes.prefill_rows and wanted():  # a wider call takes too long
                     stage.warm_up(self.cache)
+        self.stages.huge_pages.gather(wanted)
 
     def adopt(self, saved: KVCache) -> None:
         """Continues from rows that were computed elsewhere."""

@@ -13,7 +13,7 @@ from pipeline.errors import DeviceUnavailable
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
 from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.runtime.cache import CopyKind, KVCache
-from pipeline.runtime.memory import release_heap
+from pipeline.runtime.pages import release_heap
 
 
 class _Call:

@@ -6,7 +6,7 @@ import openvino as ov
 
 from pipeline.graph.static import Graphs, Shape
 from pipeline.runtime.compiler import Compiler
-from pipeline.runtime.memory import release_pages
+from pipeline.runtime.pages import HugePages, release_pages
 from pipeline.runtime.profile import Role
 from pipeline.runtime.shapes import Shapes
 from pipeline.runtime.stage import Head, Stage
@@ -19,6 +19,7 @@ class Stages:
         self._compiler = compiler
         self._graphs = graphs
         self._shapes = shapes
+        self.huge_pages = HugePages()
         self._loaded: dict[Shape, Stage] = {}  # least recently used first
 
     @cached_property
@@ -52,6 +53,7 @@ class Stages:
     def _load(self, shape: Shape, role: Role) -> ov.CompiledModel:
         compiled = self._compiler.load(shape, role)
         release_pages(self._graphs.weights(shape))
+        self.huge_pages.look_again()
         return compiled
 
     def _make_room(self, window: int) -> None:

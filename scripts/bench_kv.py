@@ -5,18 +5,24 @@ Every part reads the same document, which each cache type computes once, from le
 
 import argparse
 import bisect
-import json
+import logging
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import truediv
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
-from pipeline import PipelineError, StaticLLMPipeline
+from llm_bench import machine
+from llm_bench.results import write_json
+
+from pipeline import StaticLLMPipeline
+from pipeline.cli import run_command
+
+log = logging.getLogger("pipeline.bench")
 
 Record = dict[str, Any]
 
@@ -84,18 +90,24 @@ class Reader:
             self.llm.prepare(self.prompt)
             reply = self.llm.generate(self.prompt, max_new_tokens=1, temperature=0)
             self.compute_seconds += reply.first_token_seconds
-            print(f"{self.kv}: {stop:,} tokens, {self.compute_seconds:.0f} s", file=sys.stderr)
+            log.info("%s: %d tokens, %.0f s", self.kv, stop, self.compute_seconds)
 
 
 def measure_speed(readers: list[Reader], length: int, rounds: int) -> list[Record]:
+    """The readers take turns token by token, so that a change in the machine's pace hits both."""
+    options: Record = {"max_new_tokens": REPLY_TOKENS + 1, "temperature": 0, "ignore_eos": True}
     samples: dict[str, list[float]] = {reader.kv: [] for reader in readers}
-    for number in range(rounds + 1):
-        for reader in readers[:: -1 if number % 2 else 1]:
-            reply = reader.llm.generate(
-                reader.prompt, max_new_tokens=REPLY_TOKENS, temperature=0, ignore_eos=True
-            )
-            if number:  # the first round warms up
-                samples[reader.kv].append(1000 / reply.tokens_per_second)
+    for number in range(rounds):
+        order = readers[:: -1 if number % 2 else 1]
+        streams = {reader.kv: reader.llm.stream(reader.prompt, **options) for reader in order}
+        steps = [
+            {kv: timed(partial(next, stream)) for kv, stream in streams.items()}
+            for _ in range(REPLY_TOKENS + 1)
+        ]
+        for kv, stream in streams.items():
+            stream.close()
+            samples[kv].append(1000 * mean(step[kv] for step in steps[1:]))  # not the prompt's
+    ratios = {kv: list(map(truediv, samples["fp16"], own)) for kv, own in samples.items()}
     return [
         {
             "kv": reader.kv,
@@ -103,9 +115,9 @@ def measure_speed(readers: list[Reader], length: int, rounds: int) -> list[Recor
             "window": (layout := reader.llm.kv_layout()).window,
             "cache_mb": layout.window * layout.bytes_per_token / 1e6,
             "ms_per_token": median(samples[reader.kv]),
-            "least_ms": min(samples[reader.kv]),
-            "most_ms": max(samples[reader.kv]),
-            "speed_over_fp16": median(samples["fp16"]) / median(samples[reader.kv]),
+            "speed_over_fp16": median(ratios[reader.kv]),
+            "worst_round": min(ratios[reader.kv]),
+            "best_round": max(ratios[reader.kv]),
         }
         for reader in readers
     ]
@@ -200,6 +212,7 @@ def main() -> None:
     results: Record = {
         "model": llm.name,
         "device": llm.device,
+        "machine": machine.describe(),
         "weight_formats": llm.kv_layout().weight_formats,
         "decode_rows": llm.kv_layout().decode_rows,
         "bytes_per_token": {each.kv: each.llm.kv_layout().bytes_per_token for each in readers},
@@ -218,11 +231,8 @@ def main() -> None:
             print(part, *shown, flush=True)
         results.setdefault(part, []).extend(records)
         if args.json:
-            args.json.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+            write_json(args.json, results)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except PipelineError as error:
-        sys.exit(f"Error: {error}")
+    run_command(main)

@@ -14,6 +14,7 @@ import pytest
 
 from pipeline import PipelineError, StaticLLMPipeline
 from pipeline.store import Store
+from tests.kv.helpers import STABLE_MODEL
 from tests.support.recipes import PROJECT
 from tests.support.reference import reference_logits
 
@@ -27,6 +28,7 @@ def scripts():
         patch.syspath_prepend(SCRIPTS)
         yield SimpleNamespace(
             quality=importlib.import_module("bench_quality"),
+            kv=importlib.import_module("bench_kv"),
             **{name: importlib.import_module(f"llm_bench.{name}") for name in names},
         )
 
@@ -222,3 +224,15 @@ def test_quality_scores_match_their_definitions(scripts):
     scores = scripts.quality.score(lambda ids: found, [[0] * 100], [reference])
     assert scores["mean_kl"] == pytest.approx(0.1 * 0.5 * math.log(3), rel=1e-4)
     assert scores["top_token_agreement"] == 0.9
+
+
+def test_every_part_of_the_kv_benchmark_runs(scripts, tmp_path, monkeypatch):
+    options = "--lengths 128 400 --restore-tokens 100 --fact-tokens 300 --facts 2 --rounds 1"
+    places = ["--model", str(STABLE_MODEL), "--json", str(tmp_path / "results.json")]
+    monkeypatch.setattr(sys, "argv", ["bench_kv.py", *options.split(), *places])
+    scripts.kv.main()
+    results = json.loads((tmp_path / "results.json").read_bytes())
+    assert [row["length"] for row in results["speed"]] == [128, 128, 400, 400]
+    restored = [(row["cached_tokens"], row["same_reply"]) for row in results["restore"]]
+    assert restored == [(99, True)] * 2
+    assert [row["kv"] for row in results["facts"]] == ["fp16", "int8"] * 2

@@ -1,6 +1,6 @@
 """The API layer. ``pipeline`` exports its public names; these are for the commands alone."""
 
-from pipeline.api.arguments import CACHE_TYPES
+from pipeline.api.arguments import CACHE_TYPES, check_environment
 from pipeline.api.disk_cache import DiskCache
 from pipeline.api.machine import describe_machine
 from pipeline.decoding.options import Options
@@ -18,6 +18,7 @@ __all__ = [
     "Copy",
     "DiskCache",
     "Options",
+    "check_environment",
     "describe_machine",
     "recording_copies",
 ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, get_args
 
+import kvcopy
 from pipeline.errors import InvalidInput
 from pipeline.graph.spec import CacheType
 from pipeline.runtime.setup import Setup
@@ -26,7 +27,15 @@ _RANGES = {
 }
 
 
+def check_environment() -> None:
+    try:
+        kvcopy.backend()
+    except ValueError as error:  # a mistyped KVCOPY_BACKEND
+        raise InvalidInput(str(error)) from error
+
+
 def checked(setup: Setup) -> Setup:
+    check_environment()
     spellings = {name.lower(): name for name in _DEVICES}
     setup = replace(setup, device=spellings.get(str(setup.device).lower(), setup.device))
     for name, choices in _CHOICES.items():

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-import kvcopy
 from pipeline import PipelineError
+from pipeline.api import check_environment
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 # Written as JSON escapes, so that a JSON document keeps its meaning.
@@ -30,10 +30,7 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        kvcopy.backend()
-    except ValueError as error:  # a mistyped KVCOPY_BACKEND
-        sys.exit(f"Error: {error}")
-    try:
+        check_environment()
         status = main()
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -31,12 +31,12 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolCallDelta:
-    """Part of call number ``index``. Only its first part has ``id`` and ``name``."""
+    """Call number ``index`` of a streamed reply. It arrives whole."""
 
     index: int
     arguments: str
-    id: str | None = None
-    name: str | None = None
+    id: str
+    name: str
 
 
 @dataclass(frozen=True)

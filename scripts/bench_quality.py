@@ -16,6 +16,7 @@ from pipeline import MissingExtra, StaticLLMPipeline
 from pipeline.cli import DEFAULT_MODEL, run_command
 from pipeline.sources import WEIGHT_FORMATS, ModelFiles
 from pipeline.sources.child import can_run as has_export_extra
+from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 
 # isort: split
@@ -168,7 +169,7 @@ def main() -> None:
         "machine": machine.describe(),
         "results": results,
     }
-    for weights, model in {models.weight_format(model): model for model in exports}.items():
+    for weights, model in {weight_format(model.graph): model for model in exports}.items():
         for name, logits in engines(args, model):
             results.append({"weights": weights, "engine": name, **score(logits, texts, references)})
             log.info("%s weights, %s: mean KL %.5f", weights, name, results[-1]["mean_kl"])

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from pipeline import PipelineError, StaticLLMPipeline
+from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 from tests.kv.helpers import STABLE_MODEL
 from tests.support.recipes import PROJECT
@@ -107,7 +108,7 @@ def test_speeds_leave_out_the_first_token_and_loading(scripts):
 def test_prompts_have_their_stated_lengths_and_share_no_beginning(scripts, smollm):
     store = Store()
     model = scripts.models.exported(str(smollm.ir), None, "CPU", store)
-    assert scripts.models.weight_format(model) == "int8"
+    assert weight_format(model.graph) == "int8"
     prompts = scripts.prompts.Prompts(model, store)
     for workload in scripts.prompts.WORKLOADS:
         texts = scripts.prompts.texts(workload)

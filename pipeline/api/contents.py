@@ -12,9 +12,9 @@ KeyAndValue = tuple[np.ndarray, np.ndarray]
 
 def contents_of(cache: KVCache) -> list[KeyAndValue]:
     count, layers = len(cache.tokens), []
-    pairs = zip(cache.tensors, cache.arrays, strict=True)
+    pairs = zip(cache.tensors, cache.views(), strict=True)
     for _, layer in groupby(pairs, key=lambda pair: pair[0].layer):
-        rows = {t.role: array.swapaxes(t.token_axis, 2)[:, :, :count] for t, array in layer}
+        rows = {tensor.role: view[:, :, :count] for tensor, view in layer}
         key, value = rows["key"], rows["value"]
         if "key_scale" in rows:
             key = (key * rows["key_scale"]) @ key_rotation(key.shape[-1]).T

@@ -30,6 +30,7 @@ from pipeline.errors import (
 from pipeline.graph.spec import CacheType
 from pipeline.reply import Message, Piece, Reply
 from pipeline.runtime.devices import open_model
+from pipeline.runtime.pages import release_heap
 from pipeline.runtime.profile import Properties
 from pipeline.runtime.runner import Progress, Runner
 from pipeline.runtime.setup import SelfCheck, Setup
@@ -190,6 +191,7 @@ class StaticLLMPipeline:
         """Frees the compiled models and the cache."""
         with self._turns.take():
             self._runner = self._drafter = None
+            release_heap()
 
     def __enter__(self) -> Self:
         return self

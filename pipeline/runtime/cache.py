@@ -64,6 +64,11 @@ class KVCache:
     def size(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
+    def views(self) -> list[np.ndarray]:
+        """Each array as ``[1, heads, slots, size]``, whatever its layout."""
+        pairs = zip(self.tensors, self.arrays, strict=True)
+        return [array.swapaxes(tensor.token_axis, 2) for tensor, array in pairs]
+
     def plan_from(self, sources: Sequence[np.ndarray]) -> kvcopy.Plan:
         pairs = zip(sources, self.arrays, strict=True)
         return kvcopy.Plan(pairs, [tensor.token_axis for tensor in self.tensors])

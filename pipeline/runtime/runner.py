@@ -19,6 +19,7 @@ Progress = Callable[[int, int], None]
 _REPLY_ROOM = 32  # a window that a reply leaves at once is not worth loading
 _TURN_ROOM = 128  # better to move up while the user types than in the middle of a reply
 _OVERSIZE_CALLS = 300  # in too large a window, these waste about what a change of window costs
+_WIDEST_WARM_UP = 16  # rows; a turn that arrives during a wider call would wait too long
 _CALLS_WORTH_HUGE_PAGES = 200  # by then a model has lost about the time that moving it takes
 
 
@@ -124,10 +125,12 @@ class Runner:
         self._move(self.cache, cached, window)
         _ = self.stages.head
         first = shapes.prefill_call(max(length - cached, 1), loaded=shapes.rows)
-        for rows in (first, shapes.prefill_rows, shapes.decode_rows):
+        # A wide model comes last, because it keeps its spare buffer until the turn calls it.
+        needed = first, shapes.prefill_rows, shapes.decode_rows
+        for rows in sorted(needed, key=lambda rows: rows > _WIDEST_WARM_UP):
             if wanted():
                 stage = self.stages.get(rows, window)
-                if rows <= shapes.prefill_rows and wanted():  # a wider call takes too long
+                if rows <= _WIDEST_WARM_UP and wanted():
                     stage.warm_up(self.cache)
         self.stages.huge_pages.gather(wanted)
 

@@ -120,8 +120,8 @@ def _run(
         # Models park their spare attention on the first token, so it is not repeated.
         count = filler[0].shape[1]
         order = np.concatenate([[0], np.resize(np.arange(count > 1, count), passage.start - 1)])
-        for view, rows in zip(_views(cache), filler, strict=True):
-            view[:, : passage.start] = rows[:, order]
+        for view, rows in zip(cache.views(), filler, strict=True):
+            view[0, :, : passage.start] = rows[:, order]
         cache.tokens = [0] * passage.start
     length = passage.start + sum(len(call.tokens) for call in passage.calls)
     for call in passage.calls:
@@ -136,13 +136,8 @@ def _run(
         yield _Outcome(
             f"a {call.rows}-token call at slot {first:,} of {passage.window:,}",
             np.array([row.copy() for row in logits])[None],
-            [view[:, first : len(cache.tokens)].copy() for view in _views(cache)],
+            [view[0, :, first : len(cache.tokens)].copy() for view in cache.views()],
         )
-
-
-def _views(cache: KVCache) -> Rows:
-    pairs = zip(cache.tensors, cache.arrays, strict=True)
-    return [array.swapaxes(tensor.token_axis, 2)[0] for tensor, array in pairs]
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from llm_bench.prompts import Prompts, opening, user
 from llm_bench.results import Run
 from llm_bench.timing import Request, tokens_of
 from pipeline import PipelineError
+from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 
 log = logging.getLogger("pipeline.bench")
@@ -34,7 +35,7 @@ class Bench:
             os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", OV_CPU_MAX_ISA="AVX2")
         store = Store(args.cache_dir)
         model = models.exported(args.model, args.weights, args.device, store)
-        weights, threads = models.weight_format(model), machine.thread_count()
+        weights, threads = weight_format(model.graph), machine.thread_count()
         self.prompts = Prompts(model, store)
         self.run = Run(
             model=model.name,

@@ -5,18 +5,13 @@ from pathlib import Path
 from pipeline import InvalidInput
 from pipeline.runtime.cpu import cpu_profile
 from pipeline.runtime.npu import Npu, npu_profile
-from pipeline.sources import ModelFiles, files, hub, ir, obtain
+from pipeline.sources import ModelFiles, files, hub, obtain
 from pipeline.store import Store
 
 
 def exported(model: str, weights: str | None, device: str, store: Store) -> ModelFiles:
     profile = npu_profile(Npu(), {}) if device == "NPU" else cpu_profile({})
     return obtain(model, weights=weights, int4_groups=profile.int4_groups, store=store)
-
-
-def weight_format(model: ModelFiles) -> str:
-    """What the IR holds, which is int8 where int4 was asked for and the widths forbid it."""
-    return ir.weight_format(model.graph)
 
 
 def checkpoint_of(model: str) -> Path:

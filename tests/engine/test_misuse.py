@@ -3,10 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
 from pipeline import (
+    DeviceUnavailable,
     InvalidInput,
     NumericalError,
     PipelineBusy,
@@ -91,6 +93,28 @@ def test_a_closed_pipeline_says_so(tiny):
         stream = llm.stream([5])
     with pytest.raises(PipelineError, match="closed"):
         next(stream)
+
+
+def test_a_call_that_fails_on_the_device_is_explained_and_loses_nothing(llm, plain):
+    wait = ov.InferRequest.wait
+
+    def fail(request):
+        wait(request)
+        raise RuntimeError("Exception from somewhere.cpp:1:\ndevice lost")
+
+    llm.generate([5, 6, 7], max_new_tokens=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ov.InferRequest, "wait", fail)
+        with pytest.raises(DeviceUnavailable, match="in a call: device lost"):
+            llm.generate([5, 6, 7, 8])
+    reply = llm.generate([5, 6, 7, 8], **SHORT)
+    assert (reply.cached_tokens, outcome(reply)) == (3, outcome(cold(plain, [5, 6, 7, 8], **SHORT)))
+
+
+def test_a_mistyped_copy_back_end_is_named(tiny, monkeypatch):
+    monkeypatch.setenv("KVCOPY_BACKEND", "fast")
+    with pytest.raises(InvalidInput, match="KVCOPY_BACKEND"):
+        load(tiny("llama").ir)
 
 
 def test_ids_beyond_the_vocabulary_are_never_sampled(tiny, tmp_path):

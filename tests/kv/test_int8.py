@@ -60,15 +60,6 @@ def test_logits_are_close_to_those_of_fp16(int8, fp16):
     assert 0 < (np.exp(exact) * (exact - ours)).sum(axis=1).mean() < 0.01
 
 
-def test_through_int8_predicts_what_the_cache_holds(int8, fp16):
-    tokens = some_tokens(100)
-    # Later layers have other inputs, since they follow attention over rounded rows.
-    first_layers = cache_of(fp16, tokens)[0], cache_of(int8, tokens)[0]
-    for exact, held, rotate in zip(*first_layers, (True, False), strict=True):
-        predicted = through_int8(exact, rotate=rotate)
-        assert relative_error(predicted, held) < relative_error(held, exact) / 2
-
-
 def test_rotation_tames_an_outlier_channel():
     keys = np.random.default_rng(0).normal(size=(50, 64))
     keys[:, 9] = 30

@@ -30,7 +30,7 @@ def release_pages(file: Path) -> None:
 
 
 class HugePages:
-    """A step reads all the weights, and spends a tenth of its time on finding their 4 kB pages.
+    """A step reads all the weights, and spends about 5% of its time on finding their 4 kB pages.
 
     Many Linux systems give huge pages only on request, and the CPU plugin makes none.
     """

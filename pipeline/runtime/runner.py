@@ -20,7 +20,7 @@ _REPLY_ROOM = 32  # a window that a reply leaves at once is not worth loading
 _TURN_ROOM = 128  # better to move up while the user types than in the middle of a reply
 _OVERSIZE_CALLS = 300  # in too large a window, these waste about what a change of window costs
 _WIDEST_WARM_UP = 16  # rows; a turn that arrives during a wider call would wait too long
-_CALLS_WORTH_HUGE_PAGES = 200  # by then a model has lost about the time that moving it takes
+_CALLS_WORTH_HUGE_PAGES = 400  # by then a model has lost about the time that moving it takes
 
 
 class Runner:

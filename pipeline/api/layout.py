@@ -58,7 +58,7 @@ def layout_of(runner: Runner) -> KVLayout:
             LayerLayout(layer.heads, layer.kv_heads, layer.sliding_window or None, tuple(own))
             for layer, own in zip(geometry.layers, tensors, strict=True)
         ),
-        bytes_per_token=sum(tensor.bytes_per_token for tensor in cache.tensors),
+        bytes_per_token=cache.bytes_per_token,
         tokens=len(cache.tokens),
         window=cache.window,
         windows=shapes.windows,

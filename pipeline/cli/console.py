@@ -52,8 +52,9 @@ def printable(text: str) -> str:
 
 
 def _is_broken_pipe(error: OSError) -> bool:
-    """Windows calls it an invalid argument. It says that of a bad path too, but names the path."""
-    on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    """Windows calls it an invalid argument. Other such errors have a path or a code of its own."""
+    unexplained = not (error.filename or getattr(error, "winerror", None))
+    on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and unexplained
     return on_windows or isinstance(error, BrokenPipeError)
 
 

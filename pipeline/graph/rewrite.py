@@ -53,7 +53,6 @@ class Rewritten:
 
 def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheType) -> Rewritten:
     """Consumes ``model``. Raises ``UnsupportedModel`` for any part that would come out wrong."""
-    config = config.get("text_config") or config
     limits = (config[key] for key in _POSITION_KEYS if config.get(key))
     max_positions = min(next(limits, _MOST_POSITIONS), _MOST_POSITIONS)
     attentions = normalise(model, max_positions)

@@ -105,7 +105,7 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> N
             f"{files.graph} is not a whole OpenVINO IR ({cause_of(error)}). Get the model again."
         ) from error
     try:
-        rewritten = rewrite(model, files.config, form, kv)
+        rewritten = rewrite(model, files.text_config, form, kv)
         graphs = Graphs(folder, form, kv, rewritten.geometry)
         _check_fixed(graphs.pin(rewritten.body.clone(), Shape(rows=3, window=64)))
     except RuntimeError as error:

@@ -40,10 +40,7 @@ class BatchCompiler(Compiler):
         self, name: str, graphs: Graphs, profile: Profile, store: Store, shapes: Shapes
     ) -> None:
         super().__init__(name, graphs, profile, store)
-        self._roles: dict[Shape, Role] = {Shape(shapes.decode_rows): "head"}
-        for window in shapes.windows:
-            for rows in shapes.rows:
-                self._roles[Shape(rows, window)] = shapes.role(rows)
+        self._roles = {shape: shapes.role(shape) for shape in (shapes.head, *shapes.bodies)}
         self.key = [self._key(shape, role) for shape, role in self._roles.items()]
         self.label = f"{name}: {profile.label}, windows of {' / '.join(map(str, shapes.windows))}"
 
@@ -53,6 +50,10 @@ class BatchCompiler(Compiler):
 
     def load(self, shape: Shape, role: Role) -> ov.CompiledModel:
         return self._import(self._folder, shape, role)
+
+    def _import_file(self, file: Path, properties: Properties) -> ov.CompiledModel:
+        """Not mapped: one damaged blob takes its whole folder, which Windows would then keep."""
+        return self._core.import_model(file.read_bytes(), self._profile.device, properties)
 
     @cached_property
     def _folder(self) -> Path:

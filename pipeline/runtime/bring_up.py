@@ -96,8 +96,8 @@ class _Attempt:
     def _verdict(self, blobs: list[Path]) -> Verdict:
         def build(folder: Path) -> None:
             log.info("Checking the %s against the CPU (once)...", self._profile.label)
-            config = self._files.config.get("text_config") or self._files.config
-            verdict = self_check(self._shapes, config["vocab_size"], self._reference, self._runner)
+            vocabulary = self._files.text_config["vocab_size"]
+            verdict = self_check(self._shapes, vocabulary, self._reference, self._runner)
             _write(folder, asdict(verdict))
 
         hashes = [self._store.content_hash(blob) for blob in blobs]

@@ -61,8 +61,12 @@ class KVCache:
         return self.arrays[0].shape[self.tensors[0].token_axis]
 
     @property
+    def bytes_per_token(self) -> int:
+        return sum(tensor.bytes_per_token for tensor in self.tensors)
+
+    @property
     def size(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return self.bytes_per_token * self.window
 
     def views(self) -> list[np.ndarray]:
         """Each array as ``[1, heads, slots, size]``, whatever its layout."""
@@ -81,7 +85,7 @@ class KVCache:
         path = plan.run(first_row, first, count)
         if count and (copies := _recorded.get()) is not None:
             seconds = time.perf_counter() - began
-            copies.append(Copy(kind, first, count, self.size // self.window * count, seconds, path))
+            copies.append(Copy(kind, first, count, self.bytes_per_token * count, seconds, path))
         self.tokens += tokens
 
     def take(self, other: "KVCache", count: int) -> None:

@@ -55,7 +55,7 @@ class Compiler:
     def _import(self, folder: Path, shape: Shape, role: Role) -> ov.CompiledModel:
         properties = self._properties(shape, role, batch=folder.name)
         try:
-            return self._import_mapped(blob_file(folder, shape), properties)
+            return self._import_file(blob_file(folder, shape), properties)
         except (RuntimeError, FileNotFoundError) as error:
             cause = cause_of(error)
         self._store.remove(folder)  # only now is the file unmapped, which Windows insists on
@@ -63,7 +63,7 @@ class Compiler:
             f"The {self._profile.label} cannot load the compiled model for {shape}: {cause}"
         )
 
-    def _import_mapped(self, file: Path, properties: Properties) -> ov.CompiledModel:
+    def _import_file(self, file: Path, properties: Properties) -> ov.CompiledModel:
         """A blob has grouped int4 weights in it. Given bytes, the CPU plugin would keep a copy."""
         blob = ov.Tensor(np.memmap(file, np.uint8, mode="c"), shared_memory=True)
         compiled = self._core.import_model(blob, self._profile.device, properties)

@@ -38,7 +38,7 @@ class HugePages:
     def __init__(self) -> None:
         setting = _HUGE_PAGE_SETTING.read_bytes() if _HUGE_PAGE_SETTING.exists() else b""
         self._on_request = b"[madvise]" in setting
-        # The program's own memory is left alone: it may be shared with a parent process.
+        # What was filled before is left alone, since it may be shared with a parent process.
         self._foreign = _filled_blocks() if self._on_request else set()
         self._pending: list[int] | None = []
 
@@ -47,7 +47,7 @@ class HugePages:
 
     def gather(self, wanted: Callable[[], bool]) -> None:
         """Moves memory that has been filled since into huge pages, at about 2 ms for each."""
-        if self._pending is None:
+        if self._pending is None and wanted():
             self._pending = sorted(_filled_blocks() - self._foreign)
         while self._pending and wanted():
             _advise(self._pending.pop(), _HUGE_PAGE, _MADV_COLLAPSE)

@@ -102,7 +102,7 @@ class Runner:
         hidden = stage.run(self.cache, tokens, length)
         if stage.calls > _CALLS_WORTH_HUGE_PAGES:  # a little in each step, so no reply pauses
             deadline = time.perf_counter() + stage.best_seconds / 20
-            self.stages.huge_pages.gather(lambda: time.perf_counter() < deadline)
+            self.stages.gather_huge_pages(lambda: time.perf_counter() < deadline)
         for row, logits in enumerate(self.stages.head.logits(hidden)):
             stage.commit(tokens[row : row + 1], row, "decode")
             yield logits
@@ -117,7 +117,7 @@ class Runner:
             hidden = self._run_and_commit(tokens[start : start + rows], rows, tokens)
             yield from self.stages.head.logits(hidden)
 
-    def prepare(self, length: int, wanted: Callable[[], bool] = lambda: True) -> None:
+    def prepare(self, length: int, wanted: Callable[[], bool]) -> None:
         """Moves to the window for a turn after ``length`` tokens, and loads its models."""
         shapes, cached = self.shapes, len(self.cache.tokens)
         slots = min(max(length, cached) + _TURN_ROOM, shapes.max_context)
@@ -130,9 +130,9 @@ class Runner:
         for rows in sorted(needed, key=lambda rows: rows > _WIDEST_WARM_UP):
             if wanted():
                 stage = self.stages.get(rows, window)
-                if rows <= _WIDEST_WARM_UP and wanted():
+                if rows <= _WIDEST_WARM_UP and cached < shapes.max_context and wanted():
                     stage.warm_up(self.cache)
-        self.stages.huge_pages.gather(wanted)
+        self.stages.gather_huge_pages(wanted)
 
     def adopt(self, saved: KVCache) -> None:
         """Continues from rows that were computed elsewhere."""

@@ -4,13 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from math import ceil, inf
 
-from pipeline.errors import InvalidInput
-from pipeline.graph.static import Graphs
-from pipeline.runtime.memory import Memory
+from pipeline.graph.static import Graphs, Shape
+from pipeline.runtime.memory import Memory, context_limit
 from pipeline.runtime.profile import Profile, Role
 
 _WINDOW_STEP = 64
-_RUNTIME_BYTES = 500 << 20
 _SPARE_BYTES = 50 << 20  # of weights, in models that are kept for other windows
 _LOAD_COST = 350  # in rows: what it takes to load a compiled model from disk
 _RUNG_WORTH_LOADING = 1024  # prompt tokens
@@ -34,8 +32,18 @@ class Shapes:
         """The tokens per call of each compiled model that a window has, narrowest first."""
         return sorted({self.decode_rows, self.prefill_rows, self.bulk_rows})
 
-    def role(self, rows: int) -> Role:
-        return "decode" if rows == self.decode_rows else "prefill"
+    @property
+    def head(self) -> Shape:
+        return Shape(self.decode_rows)
+
+    @property
+    def bodies(self) -> list[Shape]:
+        return [Shape(rows, window) for window in self.windows for rows in self.rows]
+
+    def role(self, shape: Shape) -> Role:
+        if shape == self.head:
+            return "head"
+        return "decode" if shape.rows == self.decode_rows else "prefill"
 
     def cost(self, rows: int) -> float:
         return self.overhead + rows
@@ -81,9 +89,8 @@ def choose_shapes(
     lone = defaults.lone_decode if prefill_rows > _WIDEST_FOR_DRAFTS else None
     decode_rows = decode_rows or (lone or defaults.decode if speculate else defaults.plain)
 
-    copies = 1 if profile.shares_weights else len({decode_rows, prefill_rows, bulk_rows})
-    spare = memory.available - copies * geometry.weight_bytes - _RUNTIME_BYTES
-    limit = _context_limit(graphs, profile, max_context, bulk_rows, spare, memory.total)
+    models = len({decode_rows, prefill_rows, bulk_rows})
+    limit = context_limit(graphs, profile, memory, max_context, models, bulk_rows)
     rounded = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
     top = rounded + _WINDOW_STEP if rounded + _WINDOW_STEP in profile.windows else rounded
     return Shapes(
@@ -96,30 +103,3 @@ def choose_shapes(
         overhead=defaults.overhead,
         follow_timings=follow_timings,
     )
-
-
-def _context_limit(
-    graphs: Graphs, profile: Profile, wanted: int | None, rows: int, spare: int, total: int
-) -> int:
-    geometry = graphs.geometry
-    cache_bytes = sum(tensor.bytes_per_token for tensor in graphs.cache_tensors)
-    if wanted is None:
-        # Moving up holds a cache and one of half its size. The CPU also gives a model a buffer
-        # of the cache's size until its first call.
-        caches = 1.5 if profile.shares_weights else 2
-        # Each stage has one layer's scores, keys and values in f32.
-        layer = geometry.layers[0]
-        scratch = 3 * 4 * (layer.heads * rows + 2 * layer.kv_heads * layer.key_size)
-        per_slot = caches * cache_bytes + scratch
-        fitting = [window for window in profile.windows if window * per_slot <= 0.8 * spare]
-        return min(geometry.max_positions, max(fitting, default=profile.windows[0]) // 256 * 256)
-    if wanted > geometry.max_positions:
-        raise InvalidInput(
-            f"max_context is {wanted:,}, but this model takes at most {geometry.max_positions:,}."
-        )
-    if wanted * cache_bytes > total:
-        raise InvalidInput(
-            f"max_context={wanted:,} needs {wanted * cache_bytes / 1e9:.1f} GB for the KV cache, "
-            f"and this machine has {total / 1e9:.1f} GB. Lower it, or use kv='int8'."
-        )
-    return wanted

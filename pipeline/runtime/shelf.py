@@ -22,7 +22,7 @@ class Shelf:
     def keep(self, cache: KVCache, surviving: int) -> None:
         """Copies ``cache``, which is about to lose all but its ``surviving`` first tokens."""
         count = len(cache.tokens)
-        size = cache.size // cache.window * count
+        size = cache.bytes_per_token * count
         if count - surviving < _WORTH_KEEPING or size > self._budget:
             return
         if self.best(cache.tokens, cache.long_rope, beat=count - 1):

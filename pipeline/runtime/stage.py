@@ -94,7 +94,7 @@ class Stage:
 
     def warm_up(self, cache: KVCache) -> None:
         """Makes the first call, which is the slowest and after which the model is smallest."""
-        if not self.calls and len(cache.tokens) < cache.window:
+        if not self.calls:
             self.run(cache, [0], len(cache.tokens) + 1)
 
     def commit(self, tokens: Sequence[int], first_row: int, kind: CopyKind) -> None:

@@ -1,5 +1,6 @@
 """The compiled models that are in memory: loaded when first needed, and bounded in number."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import openvino as ov
@@ -7,7 +8,6 @@ import openvino as ov
 from pipeline.graph.static import Graphs, Shape
 from pipeline.runtime.compiler import Compiler
 from pipeline.runtime.pages import HugePages, release_pages
-from pipeline.runtime.profile import Role
 from pipeline.runtime.shapes import Shapes
 from pipeline.runtime.stage import Head, Stage
 
@@ -19,19 +19,24 @@ class Stages:
         self._compiler = compiler
         self._graphs = graphs
         self._shapes = shapes
-        self.huge_pages = HugePages()
+        self._huge_pages = HugePages()
         self._loaded: dict[Shape, Stage] = {}  # least recently used first
 
     @cached_property
     def head(self) -> Head:
-        return Head(self._load(Shape(self._shapes.decode_rows), "head"))
+        return Head(self._load(self._shapes.head))
 
     def load_all(self) -> None:
-        """Compiles whatever the disk cache lacks. As many stay in memory as may."""
+        """Compiles whatever the disk cache lacks. If not all may stay in memory, none does."""
         _ = self.head
-        for window in self._shapes.windows:
-            for rows in self._shapes.rows:
-                self.get(rows, window)
+        bodies = self._shapes.bodies
+        if len(bodies) > self._shapes.spare_stages:
+            self._loaded.clear()
+            for shape in bodies:
+                self._load(shape)
+        else:
+            for shape in bodies:
+                self._get(shape)
 
     def loaded_rows(self, window: int) -> list[int]:
         return [shape.rows for shape in self._loaded if shape.window == window]
@@ -42,21 +47,27 @@ class Stages:
         return stage.best_seconds if stage and stage.calls >= _CALLS_TO_TIME else 0
 
     def get(self, rows: int, window: int) -> Stage:
-        shape = Shape(rows, window)
+        return self._get(Shape(rows, window))
+
+    def gather_huge_pages(self, wanted: Callable[[], bool]) -> None:
+        if all(stage.calls for stage in self._loaded.values()):  # else one has a buffer to free
+            self._huge_pages.gather(wanted)
+
+    def _get(self, shape: Shape) -> Stage:
         stage = self._loaded.pop(shape, None)
         if stage is None:
-            self._make_room(window)
-            stage = Stage(self._load(shape, self._shapes.role(rows)), self._graphs, shape)
+            self._make_room(shape.window)
+            stage = Stage(self._load(shape), self._graphs, shape)
         self._loaded[shape] = stage
         return stage
 
-    def _load(self, shape: Shape, role: Role) -> ov.CompiledModel:
-        compiled = self._compiler.load(shape, role)
+    def _load(self, shape: Shape) -> ov.CompiledModel:
+        compiled = self._compiler.load(shape, self._shapes.role(shape))
         release_pages(self._graphs.weights(shape))
-        self.huge_pages.look_again()
+        self._huge_pages.look_again()
         return compiled
 
-    def _make_room(self, window: int) -> None:
+    def _make_room(self, window: int | None) -> None:
         """Frees other windows' models before one is loaded, which keeps the peak low."""
         others = [shape for shape in self._loaded if shape.window != window]
         while len(others) > self._shapes.spare_stages:

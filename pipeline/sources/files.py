@@ -49,6 +49,11 @@ class ModelFiles:
     generation_config: dict[str, Any]
     fingerprint: str  # of the content of the graph and the weights
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The decoder's settings, which some models keep one level down."""
+        return self.config.get("text_config") or self.config
+
 
 def read_settings(file: Path) -> dict[str, Any]:
     """One of a model's JSON files; empty if the model has none."""

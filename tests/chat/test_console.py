@@ -9,11 +9,16 @@ from pipeline.cli import run_command
 INVALID = (errno.EINVAL, "Invalid argument")
 
 
+class PagingFileTooSmall(OSError):
+    winerror = 1455
+
+
 @pytest.mark.parametrize(
     ("platform", "error", "status"),
     [
         ("win32", OSError(*INVALID), 141),
         ("win32", OSError(*INVALID, "a?.png"), "Error: [Errno 22] Invalid argument: 'a?.png'"),
+        ("win32", PagingFileTooSmall(*INVALID), "Error: [Errno 22] Invalid argument"),
         ("linux", OSError(*INVALID), "Error: [Errno 22] Invalid argument"),
     ],
 )

@@ -4,14 +4,15 @@ import ctypes
 import gc
 import mmap
 import sys
-from pathlib import Path
+import weakref
 
 import numpy as np
 import psutil
 import pytest
 
 from pipeline import StaticLLMPipeline
-from pipeline.runtime import pages, stage
+from pipeline.runtime import pages, runner, shapes, stage
+from pipeline.runtime.compiler import Compiler
 from pipeline.runtime.memory import Memory
 from tests.engine.helpers import CONTEXT, GREEDY, load, outcome, random_ids, shapes_of
 
@@ -46,6 +47,21 @@ def test_the_heap_is_trimmed_once_for_each_model_and_before_the_turn(tiny, monke
     assert len(trims) == 2
 
 
+def test_compiling_ahead_holds_one_model_at_a_time(tiny, monkeypatch):
+    monkeypatch.setattr(shapes, "_SPARE_BYTES", 0)  # as for a model of real size
+    alive, held, original = weakref.WeakSet(), [], Compiler.load
+
+    def tracking(compiler, shape, role):
+        held.append(len(alive))
+        alive.add(compiled := original(compiler, shape, role))
+        return compiled
+
+    llm = load(tiny("llama").ir)
+    monkeypatch.setattr(Compiler, "load", tracking)
+    llm.compile_all()
+    assert held == [0] + [1] * len(shapes_of(llm).bodies)  # the one is the head
+
+
 @on_linux
 def test_freed_blocks_leave_the_resident_set():
     blocks = [bytearray(b"\1" * 100_000) for _ in range(1000)]
@@ -59,17 +75,45 @@ def test_freed_blocks_leave_the_resident_set():
 def test_a_blob_is_mapped_for_as_long_as_its_model_lives(tiny, tmp_path):
     def mapped():
         gc.collect()
-        lines = Path("/proc/self/maps").read_text("utf-8").splitlines()
-        return any(str(tmp_path) in line and line.endswith(".blob") for line in lines)
+        files = psutil.Process().memory_maps()
+        return [f.rss for f in files if str(tmp_path) in f.path and f.path.endswith(".blob")]
 
     replies = []
     for from_disk in (False, True):
         with load(tiny("llama", "int4").ir, cache_dir=tmp_path) as llm:
             llm.prepare()
-            assert mapped() == from_disk
+            assert bool(mapped()) == from_disk
             replies.append(outcome(llm.generate([5, 6], max_new_tokens=9, **GREEDY)))
         assert not mapped()
     assert replies[0] == replies[1]
+
+
+@on_linux
+def test_a_mapped_file_leaves_the_resident_set_and_can_still_be_read(tmp_path):
+    (file := tmp_path / "a file").write_bytes(b"\1" * HUGE)
+    mapping = np.memmap(file, np.uint8, mode="c")
+
+    def resident():
+        return sum(f.rss for f in psutil.Process().memory_maps() if f.path == str(file))
+
+    assert (mapping.all(), resident()) == (True, HUGE)
+    pages.release_pages(file)
+    assert (resident(), mapping.all()) == (0, True)
+
+
+@pytest.mark.parametrize(("prepared", "steps", "gathered"), [(1, 0, 1), (0, 5, 0), (0, 9, 1)])
+def test_huge_pages_wait_for_idle_time_or_a_long_reply(
+    tiny, monkeypatch, prepared, steps, gathered
+):
+    events = []
+    monkeypatch.setattr(pages.HugePages, "look_again", lambda _: events.append("loaded"))
+    monkeypatch.setattr(pages.HugePages, "gather", lambda *_: events.append("gathered"))
+    monkeypatch.setattr(runner, "_CALLS_WORTH_HUGE_PAGES", 7)
+    llm = load(tiny("llama").ir, speculate=False)
+    if prepared:
+        llm.prepare()
+    llm.generate([5], max_new_tokens=steps + 1, **GREEDY)
+    assert (events[0], events[-1]) == ("loaded", "gathered" if gathered else "loaded")
 
 
 def region(touched):

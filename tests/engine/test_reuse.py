@@ -148,6 +148,19 @@ def test_a_side_request_does_not_cost_a_chat_its_cache(tiny, plain):
     assert llm.generate(history, max_new_tokens=1).cached_tokens == 0
 
 
+@pytest.mark.parametrize("cached", [30, CONTEXT])
+def test_preparing_leaves_the_cached_rows_as_they_are(tiny, plain, tmp_path, calls, cached):
+    prompt = random_ids(cached)
+    cold(plain, prompt, max_new_tokens=1)
+    plain.save(tmp_path / "chat")
+    llm = load(tiny("llama").ir)
+    llm.restore(tmp_path / "chat")
+    calls.clear()
+    llm.prepare()
+    assert bool(calls) == (cached < CONTEXT)  # a full context has no position left to warm up at
+    assert np.array_equal(llm.kv_cache(), plain.kv_cache())
+
+
 def test_preparing_changes_no_reply_and_leaves_nothing_to_load(tiny, plain, monkeypatch):
     llm = load(tiny("llama").ir)
     llm.prepare(PROMPT)

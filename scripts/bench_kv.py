@@ -20,6 +20,7 @@ from llm_bench import machine
 from llm_bench.results import write_json
 
 from pipeline import StaticLLMPipeline
+from pipeline.api import WEIGHT_FORMATS
 from pipeline.cli import run_command
 
 log = logging.getLogger("pipeline.bench")
@@ -183,7 +184,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--device", default="CPU")
-    add("--weights", choices=("int4", "int8", "fp16"))
+    add("--weights", choices=WEIGHT_FORMATS)
     add("--decode-rows", type=int, metavar="N", help="speculation is off whatever this is")
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--lengths", nargs="+", type=int, default=[1024, 4096, 8000], metavar="N")

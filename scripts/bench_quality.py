@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import MissingExtra, StaticLLMPipeline
+from pipeline.api import CACHE_TYPES
 from pipeline.cli import DEFAULT_MODEL, run_command
 from pipeline.sources import WEIGHT_FORMATS, ModelFiles
 from pipeline.sources.child import can_run as has_export_extra
@@ -122,7 +123,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=DEFAULT_MODEL, help="a checkpoint's Hub id or folder")
     add("--device", choices=("CPU", "NPU"), default="CPU", help="ours; optimum-intel uses the CPU")
     add("--weights", nargs="+", choices=WEIGHT_FORMATS, default=["fp16", "int8", "int4"])
-    add("--kv", nargs="+", choices=("fp16", "int8"), default=["fp16", "int8"])
+    add("--kv", nargs="+", choices=CACHE_TYPES, default=CACHE_TYPES)
     add("--optimum", action=argparse.BooleanOptionalAction, default=True, help="run the peer")
     add("--tokens", type=int, default=1000, help="positions to compare (default: %(default)s)")
     add("--joined", action="store_true", help="one long chat instead of several short ones")

@@ -56,7 +56,7 @@ class HugePages:
 def _filled_blocks() -> set[int]:
     """The addresses at which a huge page would take no more memory than is in use already."""
     mincore, blocks = ctypes.CDLL(None).mincore, set()
-    for start, end, access in [*_regions(b""), *_regions(b"[heap]")]:
+    for start, end, access in _regions(b"", b"[heap]"):
         start += -start % _HUGE_PAGE
         count = (end - start) // _HUGE_PAGE
         if access == b"rw-p" and count > 0:
@@ -66,12 +66,12 @@ def _filled_blocks() -> set[int]:
     return blocks
 
 
-def _regions(name: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """The start, end and access of each of this process's mappings with that name."""
+def _regions(*names: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """The start, end and access of each of this process's mappings with one of these names."""
     if sys.platform == "linux":
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             addresses, access, _, _, _, *rest = line.split(maxsplit=5)
-            if b"".join(rest) == name:
+            if b"".join(rest) in names:
                 start, end = (int(address, 16) for address in addresses.split(b"-"))
                 yield start, end, access
 

@@ -166,7 +166,7 @@ class Runner:
         self._move(self.cache, len(self.cache.tokens), window)
 
     def _move(self, source: KVCache, count: int, window: int) -> None:
-        target = self.cache if window == self.cache.window else self._cache_for(window)
+        target = self._cache_for(window)
         if target is source:
             del target.tokens[count:]
         else:

@@ -12,7 +12,7 @@ builder.cdef(Path("kvcopy/kernel.h").read_text(encoding="utf-8"))
 builder.set_source(
     "kvcopy._kernel",
     '#include "kernel.h"',
-    sources=["kvcopy/kernel.c", "kvcopy/tensor_watch.c"],
+    sources=["kvcopy/kernel.c"],
     depends=["kvcopy/kernel.h", "kvcopy/planes.h"],
     include_dirs=["kvcopy"],
     extra_compile_args=[] if _WINDOWS else ["-O3", "-pthread"],

@@ -29,28 +29,3 @@ typedef struct {
 
 /* The ranges must be in bounds, and no byte that is written may be read or written twice. */
 void kv_copy(const kv_plan *plan, ptrdiff_t src_start, ptrdiff_t dst_start, ptrdiff_t count);
-
-/* A C++ std::vector<size_t>. */
-typedef struct {
-    size_t *begin;
-    size_t *end;
-    size_t *capacity;
-} kv_vector;
-
-typedef struct {
-    const void *(*data)(const void *tensor);
-    const kv_vector *(*shape)(const void *tensor);
-    kv_vector (*strides)(const void *tensor);
-    void (*release)(void *memory); /* operator delete */
-} kv_tensor_accessors;
-
-typedef struct {
-    const void *tensor; /* an ov::Tensor */
-    const void *data;
-    size_t rank;
-    size_t shape[KV_MAX_RANK];
-    size_t strides[KV_MAX_RANK];
-} kv_tensor_state;
-
-/* Whether any tensor differs from its recorded state. */
-int kv_tensors_changed(const kv_tensor_accessors *ask, const kv_tensor_state *states, size_t count);

@@ -7,9 +7,6 @@ passing through Python, so each is asked for its address, shape and strides befo
 """
 
 import contextlib
-import ctypes
-import functools
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,46 +16,22 @@ import openvino as ov
 from numpy.lib.array_utils import byte_bounds
 
 from kvcopy.errors import StalePlan
-from kvcopy.native import ffi, lib
-
-# The release for which tensor_watch.c is tested. Any other is asked through Python.
-_KNOWN_RELEASE = "2026.4."
-_ACCESSORS = {
-    "data": "_ZNK2ov6Tensor4dataEv",
-    "shape": "_ZNK2ov6Tensor9get_shapeEv",
-    "strides": "_ZNK2ov6Tensor11get_stridesEv",
-    "release": "_ZdlPv",
-}
 
 
 class Lease:
     """A hold on the memory behind some arrays."""
 
-    def __init__(self, arrays: Iterable[np.ndarray], *, native: bool) -> None:
+    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
         self._pins: list[object] = []
         self._tensors: dict[int, ov.Tensor] = {}
         for array in arrays:
             if array.size:
                 for owner in _owners(array):
                     self._hold(owner, array)
-
-        self._accessors = _accessors() if native else None
-        self._asked_in_python = []
-        states = []
-        for tensor in self._tensors.values():
-            address, shape, _ = state = _state(tensor)
-            if self._accessors is not None and _is_plain(tensor):
-                handle, data = ffi.cast("void *", _handle(tensor)), ffi.cast("void *", address)
-                states.append((handle, data, len(shape), shape, tuple(tensor.strides)))
-            else:
-                self._asked_in_python.append((tensor, state))
-        self._asked_in_c = ffi.new("kv_tensor_state[]", states) if states else None
+        self._states = [(tensor, _state(tensor)) for tensor in self._tensors.values()]
 
     def check(self) -> None:
-        states = self._asked_in_c
-        if states is not None and lib.kv_tensors_changed(self._accessors, states, len(states)):
-            raise _stale()
-        for tensor, state in self._asked_in_python:
+        for tensor, state in self._states:
             if _state(tensor) != state:
                 raise _stale()
 
@@ -89,8 +62,11 @@ def _owners(array: np.ndarray) -> Iterator[object]:
 
 
 def _state(tensor: ov.Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    # One call into OpenVINO gives all three. A region's strides follow its parent's.
     array = _data(tensor)
-    return array.ctypes.data, array.shape, array.strides
+    # A packed tensor's array is flat bytes, which do not show a reshape.
+    shape = tuple(tensor.shape) if array.ndim == 1 else array.shape
+    return array.ctypes.data, shape, array.strides
 
 
 def _data(tensor: ov.Tensor) -> np.ndarray:
@@ -98,36 +74,3 @@ def _data(tensor: ov.Tensor) -> np.ndarray:
         return tensor.data
     except RuntimeError as error:  # a region whose parent has changed rank
         raise _stale() from error
-
-
-@functools.cache
-def _accessors() -> Any:
-    """The C++ accessors of ``ov::Tensor``, or None where calling them from C is not tested."""
-    if sys.platform != "linux" or not ov.__version__.startswith(_KNOWN_RELEASE):
-        return None
-    # The program's symbols come first, as for the linker: an allocator may replace operator delete.
-    scopes = ctypes.CDLL(None), ctypes.CDLL(sys.modules["openvino._pyopenvino"].__file__)
-    accessors = ffi.new("kv_tensor_accessors *")
-    for field, symbol in _ACCESSORS.items():
-        found = [scope[symbol] for scope in scopes if hasattr(scope, symbol)]
-        if not found:
-            return None
-        address = ctypes.cast(found[0], ctypes.c_void_p).value
-        setattr(accessors, field, ffi.cast("void *", address))
-    return accessors
-
-
-def _is_plain(tensor: ov.Tensor) -> bool:
-    """Whether C can ask this tensor. Packed types have no strides, and asking would throw."""
-    return (
-        type(tensor) is ov.Tensor
-        and tensor.element_type.bitwidth >= 8
-        and len(tensor.shape) <= lib.KV_MAX_RANK
-        and _handle(tensor) is not None
-    )
-
-
-def _handle(tensor: ov.Tensor) -> int | None:
-    """The C++ object. pybind11 stores its address after the object header, then its shared_ptr."""
-    value, shared = (ctypes.c_void_p * 2).from_address(id(tensor) + object.__basicsize__)
-    return value if value == shared else None

@@ -26,8 +26,7 @@ class Plan:
     ) -> None:
         self._pairs = _read_pairs(list(pairs), axis)
         use_kernel = native.backend() == "native"
-        arrays = (operand.array for pair in self._pairs for operand in pair)
-        self._lease = Lease(arrays, native=use_kernel)
+        self._lease = Lease(operand.array for pair in self._pairs for operand in pair)
         self._overlapping = sources_are_overwritten(self._pairs)
         self._src_tokens = min((source.tokens for source, _ in self._pairs), default=_ANY_LENGTH)
         self._dst_tokens = min((target.tokens for _, target in self._pairs), default=_ANY_LENGTH)

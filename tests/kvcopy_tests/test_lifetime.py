@@ -2,7 +2,6 @@
 
 import gc
 import mmap
-import sys
 import weakref
 
 import numpy as np
@@ -56,6 +55,16 @@ def test_a_changed_tensor_is_detected(path, view, change, side):
     with pytest.raises(kvcopy.StalePlan):
         plan.run(0, 1, 1)
     assert not other[:, 1].any()
+
+
+def test_a_reshaped_packed_tensor_is_detected(path):
+    src, dst = ov.Tensor(ov.Type.u4, SHAPE), ov.Tensor(ov.Type.u4, SHAPE)
+    src.data[:], dst.data[:] = 1, 0
+    plan = kvcopy.Plan([(src, dst)], axis=1)
+    dst.set_shape([2, 8, 4])
+    with pytest.raises(kvcopy.StalePlan):
+        plan.run()
+    assert not dst.data.any()
 
 
 def test_an_output_reallocated_by_inference_is_detected(path):
@@ -112,9 +121,10 @@ def test_a_plan_keeps_its_tensors_alive(path):
     assert alive() is None
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, tensors are asked through Python")
-@pytest.mark.parametrize("path", ["native"], indirect=True)
-def test_a_run_reads_no_tensor_in_python(path, monkeypatch):
-    plan = kvcopy.Plan([(tensor(), tensor().data) for _ in range(4)], axis=1)
-    monkeypatch.setattr(lifetime, "_state", lambda _: pytest.fail("asked through Python"))
-    assert plan.run() == "native"
+def test_a_run_asks_each_tensor_once_and_no_array(path, monkeypatch):
+    whole, asked, state = tensor(), [], lifetime._state
+    pairs = [(view, np.zeros(SHAPE, "f4")) for view in (whole, whole.data, np.ones(SHAPE, "f4"))]
+    plan = kvcopy.Plan(pairs, axis=1)
+    monkeypatch.setattr(lifetime, "_state", lambda owner: asked.append(owner) or state(owner))
+    plan.run()
+    assert asked == [whole]

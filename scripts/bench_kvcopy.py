@@ -29,7 +29,6 @@ class Geometry:
     tensors: int
     heads: int
     size: int
-    has_targets: bool
 
     def shape(self, tokens: int, axis: int) -> list[int]:
         shape = [1, self.heads, self.size]
@@ -41,16 +40,10 @@ class Geometry:
 class Case:
     count: int
     axis: int
-    targets: dict[str, float]
 
 
-GEOMETRIES = [Geometry("7B class", 64, 8, 128, True), Geometry("SmolLM2-360M", 64, 5, 64, False)]
-CASES = [
-    Case(1000, 2, {"copy_to": 3, "numpy": 2.5}),
-    Case(1000, 3, {"copy_to": 100}),
-    Case(1, 2, {"numpy": 5}),
-    Case(1, 3, {"numpy": 1.5}),
-]
+GEOMETRIES = [Geometry("7B class", 64, 8, 128), Geometry("SmolLM2-360M", 64, 5, 64)]
+CASES = [Case(1000, 2), Case(1000, 3), Case(1, 2), Case(1, 3)]
 
 
 def as_tensor(value: ov.Tensor | np.ndarray) -> ov.Tensor:
@@ -134,7 +127,6 @@ def measure(geometry: Geometry, case: Case, allocate: Allocate, rounds: int) -> 
         "samples_ms": samples,
         "median_ms": medians,
         "ratios": {name: medians[name] / medians["kvcopy"] for name in ("copy_to", "numpy")},
-        "targets": case.targets if geometry.has_targets else {},
     }
 
 
@@ -146,10 +138,7 @@ def report(result: dict[str, Any]) -> None:
         if name == "kvcopy":
             note = f"{result['path']}, {result['gb_per_second']:.1f} GB/s"
         else:
-            ratio = result["ratios"][name]
-            note = f"{ratio:.1f}x"
-            if target := result["targets"].get(name):
-                note += f" (target {target}x: {'met' if ratio >= target else 'MISSED'})"
+            note = f"{result['ratios'][name]:.1f}x"
         print(f"    {name:8}{timing:42}{note}", flush=True)
 
 

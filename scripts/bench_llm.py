@@ -1,20 +1,22 @@
 """Times this project beside OpenVINO GenAI and llama.cpp, on the same weights and token ids.
 
-Each engine has its own process, and the engines take every prompt in turn. Loading and compiling
-are left out of the speeds; the startup and window parts measure them. GB/s counts the weights
-file once for each model call. A run is added to those that the JSON file already holds.
+Each engine has its own process, and the engines take every prompt in turn. Whatever an engine loads
+or compiles after its first token counts in the figures. GB/s counts the weights file once for each
+model call. A run is added to those that the JSON file already holds.
 
 parts:
-  workloads  open chat, writing code, editing text, questions about a document
-  lengths    first token and time per token for prompts of --lengths tokens
-  follow-up  first token of a short turn after 900 tokens
-  turns      a chat of --turns turns
-  host       share of a step outside the compiled models
-  startup    process start to first token, with an empty and with a warm disk cache
-  window     the pause when a reply outgrows a window
-  memory     peak memory of a fresh process in a chat of up to 500 tokens
-  server     what the server adds to the API
-  long-chat  memory over --long-turns turns (not run by default)
+  workloads    open chat, writing code, editing text, questions about a document
+  lengths      first token and time per token for prompts of --lengths tokens
+  follow-up    first token of a short turn after 900 tokens
+  turns        a chat of --turns turns
+  startup      process start to first token, in a first run and in later runs
+  memory       peak memory of a fresh process in a chat of --memory-tokens tokens
+  gap          the longest gap between two tokens over the median, with an empty disk cache
+  server       time per token through the server, over the API alone
+  busy-thread  time per token beside a Python thread that never rests, over the API alone
+  long-chat    memory over --long-turns turns (not run by default)
+
+gap, server and busy-thread always run ours-plain, which is ours with speculate=False.
 """
 
 import argparse
@@ -41,13 +43,13 @@ SHARING_PROCESSES = {
     "lengths": speed.lengths,
     "follow-up": speed.follow_up,
     "turns": speed.turns,
-    "host": overhead.host,
 }
 PARTS = SHARING_PROCESSES | {
     "startup": footprint.startup,
-    "window": footprint.window,
     "memory": footprint.memory,
+    "gap": footprint.gap,
     "server": overhead.server,
+    "busy-thread": overhead.busy_thread,
     "long-chat": footprint.long_chat,
 }
 SWEEP = [(32, 1), (64, 2), (128, 4), (256, 8)]
@@ -76,7 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--engines", nargs="+", choices=ENGINES, metavar="NAME", help=", ".join(ENGINES))
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     add("--sampling", nargs="+", choices=("greedy", "sampled"), default=["greedy"])
-    add("--avx2", action="store_true", help="hold every engine to AVX2")
+    add("--isa", choices=machine.ISAS, help="hold every engine to this instruction set")
     add(
         "--cpus",
         nargs="+",
@@ -92,18 +94,20 @@ def parse_arguments() -> argparse.Namespace:
         "--lengths",
         nargs="+",
         type=count,
-        default=[32, 256, 1024],
+        default=[32, 100, 1024, 4096],
         metavar="N",
-        help="of prompts (default: 32 256 1024)",
+        help="of prompts (default: 32 100 1024 4096)",
     )
     for flag, default, meaning in (
         ("--rounds", 3, "samples of each case"),
+        ("--long-rounds", 1, f"samples of a prompt of over {speed.LONG_PROMPT} tokens"),
         ("--prompts", 1, "prompts of each workload in a round; each round takes the next ones"),
         ("--static-prompts", 1, "most samples of a case for genai-static, which pads every prompt"),
         ("--reply-tokens", 96, "longest reply in a workload"),
         ("--turns", 10, "turns of the chat"),
         ("--turn-tokens", 40, "longest reply in a chat"),
-        ("--window", 576, "the window that a reply outgrows"),
+        ("--memory-tokens", 2000, "length of the chat in the memory part"),
+        ("--gap-tokens", 2000, "length of the reply in the gap part"),
         ("--long-turns", 500, "turns of the long chat"),
         ("--long-context", 512, "max_context in the long chat"),
         ("--lookup-tokens", 3, "length of a draft in the peers' prompt lookup"),
@@ -112,7 +116,6 @@ def parse_arguments() -> argparse.Namespace:
 
     add = parser.add_argument_group("llama.cpp").add_argument
     add("--gguf", type=Path, metavar="FILE", help="default: made from the checkpoint")
-    add("--flash-attention", action=argparse.BooleanOptionalAction, help="default: the faster")
 
     add = parser.add_argument_group("files").add_argument
     add(
@@ -129,8 +132,10 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.turns > len(texts("turns")):
         parser.error(f"--turns can be at most {len(texts('turns'))}")
-    if args.window < 64:
-        parser.error("--window must be at least 64")
+    if min(args.memory_tokens, args.gap_tokens) < 2:
+        parser.error("--memory-tokens and --gap-tokens must be at least 2")
+    if args.isa and not machine.has_isa(args.isa):
+        parser.error(f"--isa: {args.isa} was not found on this CPU")
     sweeping = args.sweep_rows is not None
     args.sweep_rows = (args.sweep_rows or SWEEP) if sweeping else []
     args.engines = args.engines or ([OURS] if sweeping else ENGINES)

@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +26,7 @@ SCRIPTS = PROJECT / "scripts"
 @pytest.fixture(scope="module")
 def scripts():
     names = ("results", "tables", "timing", "prompts", "models", "process", "machine", "worker")
+    names += ("footprint", "lineup")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(SCRIPTS)
         yield SimpleNamespace(
@@ -45,64 +47,70 @@ def run_script(name, *arguments):
 
 def run_of(scripts, samples):
     machine = {"cpu": "A CPU", "threads": 2, "gb_per_second": 20}
-    return scripts.results.Run("owner/model", "int8", "CPU", False, "", machine, samples=samples)
+    return scripts.results.Run("owner/model", "int8", "CPU", None, "", machine, samples=samples)
 
 
 def sample(part, case, engine, **figures):
     return {"part": part, "case": case, "engine": engine, **figures}
 
 
-def verdicts(scripts, runs):
-    lines = scripts.tables.report(runs).partition(": targets")[2].strip().splitlines()
+def first_table(report):
+    lines = report.split("\n\n")[1].splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
-    return {(row[0], row[1].partition(" (")[0]): (row[2], row[4]) for row in rows}
+    return {row[0]: row[1:] for row in rows}
 
 
-def test_decode_targets_take_the_fastest_peer_of_each_workload(scripts):
-    token_ms = {
-        "ours": [10, 10, 10, 10],
-        "genai": [10, 20, 20, 40],
-        "genai-lookup": [30, 30, 5, 20],
-        "llama.cpp": [20, 10, 20, 40],
-    }
+def test_the_summary_takes_each_peer_s_better_setting_for_each_measure(scripts):
+    times = {"ours-plain": (100, 10), "genai": (300, 8), "llama.cpp": (200, 30)}
+    times["llama.cpp-flash"] = (400, 20)
     samples = [
-        sample("workloads", f"{workload}, greedy", engine, token_ms=ms * factor)
-        for engine, times in token_ms.items()
-        for workload, ms in zip(scripts.prompts.WORKLOADS, times, strict=True)
-        for factor in (1, 0.9, 7 if engine == "ours" else 1.1)
+        sample("lengths", "32 tokens", engine, first_token_ms=first * factor, token_ms=ms * factor)
+        for engine, (first, ms) in times.items()
+        for factor in (1, 0.9, 7)
     ]
-    found = verdicts(scripts, [run_of(scripts, samples)])
-    assert found["Decode, geometric mean", "genai"][0] == "2.00x"
-    assert found["Decode, geometric mean", "fastest peer"] == ("1.00x", "MISSED")
-    assert found["Decode, worst workload", "fastest peer"] == ("0.50x", "MISSED")
-    assert found["Decode, speculate=False", "genai-static"] == ("", "not measured")
-
-
-def test_a_ratio_comes_from_the_latest_run_that_has_both_sides(scripts):
-    def memory(**peaks):
-        case = "chat of up to 500 tokens"
-        return run_of(scripts, [sample("memory", case, e, peak_mb=mb) for e, mb in peaks.items()])
-
-    row = ("Peak memory, chat of up to 500 tokens", "genai")
-    assert verdicts(scripts, [memory(ours=900), memory(genai=600)])[row] == ("", "not measured")
-    runs = [memory(ours=2000, genai=1000), memory(ours=900, genai=600), memory(ours=100)]
-    assert verdicts(scripts, runs)[row] == ("1.50x", "met")
-    assert verdicts(scripts, runs[:1])[row] == ("2.00x", "MISSED")
-
-
-def test_speeds_leave_out_the_first_token_and_loading(scripts):
-    steps = [
-        {"seconds": seconds, "token_ids": [7] * tokens, "load_seconds": loading}
-        for seconds, tokens, loading in [(3, 1, 2), (0.25, 1, 0), (9, 2, 8), (0.75, 3, 0)]
-    ]
-    assert scripts.timing.speeds(steps, 4 * 10**9, least_tokens=7) == {
-        "first_token_ms": 1000,
-        "token_ms": 250,
-        "tokens_per_step": 2,
-        "gb_per_second": 8,
-        "reply_tokens": 7,
+    starts = {"ours-plain": 2, "genai": 4, "genai-cached": 3}
+    samples += [sample("startup", "later runs", e, start_seconds=s) for e, s in starts.items()]
+    samples += [sample("gap", "reply of 9 tokens", "ours-plain", gap_ratio=1.5)]
+    assert first_table(scripts.tables.report([run_of(scripts, samples)])) == {
+        "First token, prompt of 32 tokens, ms": ["100", "300", "200", "2.00x", "3.00x"],
+        "Time per token after 32 tokens, ms": ["10.0", "8.00", "20.0", "0.80x", "0.80x"],
+        "Start to first token, later runs, s": ["2.00", "3.00", "", "1.50x", "1.50x"],
+        "Longest gap over the median gap, reply of 9 tokens": ["1.50", "", "", "", ""],
     }
-    assert list(scripts.timing.speeds(steps, 1, least_tokens=8)) == ["first_token_ms"]
+
+
+def test_a_ratio_is_taken_within_one_run_and_for_each_of_our_engines(scripts):
+    def memory(peaks):
+        return run_of(scripts, [sample("memory", "chat", e, peak_mb=mb) for e, mb in peaks.items()])
+
+    apart = scripts.tables.report([memory({"genai": 600}), memory({"ours": 900})])
+    assert first_table(apart) == {"Peak memory, chat, MB": ["", "600", "", "", ""]}
+    both = scripts.tables.report([memory({"ours": 400, "ours-plain": 300, "genai": 600})])
+    assert {name: row[-1] for name, row in first_table(both).items()} == {
+        "Peak memory, chat, MB (ours)": "1.50x",
+        "Peak memory, chat, MB (ours-plain)": "2.00x",
+    }
+
+
+def test_speeds_count_every_wait(scripts):
+    reply = {"token_ids": [7] * 5, "seconds": [3, 0.25, 0, 1.75, 0], "tokens_per_step": 2}
+    assert scripts.timing.speeds(reply, 4 * 10**9, least_tokens=5) == {
+        "first_token_ms": 3000,
+        "token_ms": 500,
+        "tokens_per_step": 2,
+        "gb_per_second": 4,
+        "reply_tokens": 5,
+    }
+    assert list(scripts.timing.speeds(reply, 1, least_tokens=6)) == ["first_token_ms"]
+
+
+def test_the_wait_for_the_first_token_is_no_gap(scripts):
+    assert scripts.footprint.gap_figures([9, 0.25, 0.5, 2]) == {
+        "longest_gap_ms": 2000,
+        "median_gap_ms": 500,
+        "longest_after_token": 3,
+        "gap_ratio": 4,
+    }
 
 
 def test_prompts_have_their_stated_lengths_and_share_no_beginning(scripts, smollm):
@@ -133,10 +141,28 @@ def test_our_steps_are_the_pipeline_s_and_a_repeated_prompt_gains_nothing(script
     )
     with scripts.process.Worker(spec) as worker:
         for _ in range(2):
-            steps = worker.generate(scripts.timing.Request(prompt, 60, ignore_eos=True))
-            assert scripts.timing.tokens_of(steps) == reply.token_ids
-            assert len(steps) == 1 + reply.steps
-            assert all(0 < step["model_seconds"] < step["seconds"] for step in steps)
+            timed = worker.generate(scripts.timing.Request(prompt, 60, ignore_eos=True))
+            assert timed["token_ids"] == reply.token_ids
+            assert len(timed["seconds"]) == 60
+            assert timed["tokens_per_step"] == reply.tokens_per_step
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "unwanted"),
+    [
+        ("ours", "pipeline", {"openvino_genai", "llama_cpp"}),
+        ("genai", "openvino_genai", {"pipeline", "kvcopy", "llama_cpp", "psutil"}),
+        ("llama", "llama_cpp", {"pipeline", "kvcopy", "openvino", "psutil"}),
+    ],
+)
+def test_a_worker_imports_only_its_own_engine(module, package, unwanted):
+    if not find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    code = "import sys; sys.modules['openvino_telemetry'] = None; "
+    code += f"import llm_bench.worker, llm_bench.engines.{module}; print(*sys.modules)"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (SCRIPTS, PROJECT)))}
+    imported = subprocess.check_output([sys.executable, "-c", code], env=env, encoding="utf-8")
+    assert not (unwanted | {"torch", "transformers"}) & set(imported.split())
 
 
 def test_a_failed_engine_says_why(scripts, tmp_path):
@@ -168,8 +194,8 @@ def test_llama_cpp_runs_the_same_model(scripts, tiny, lookup_tokens):
     prompt = list(range(10, 200))
     with scripts.process.Worker(scripts.process.Spec("llama.cpp", "llama", 1, options)) as worker:
         worker.generate(scripts.timing.Request([*prompt[:50], 3, 4], 2))
-        steps = worker.generate(scripts.timing.Request(prompt, 30, continues=True))
-    reply = scripts.timing.tokens_of(steps)
+        timed = worker.generate(scripts.timing.Request(prompt, 30, continues=True))
+    reply = timed["token_ids"]
     expected = reference_logits(checkpoint, prompt + reply)[len(prompt) - 1 : -1]
     assert len(reply) == 30
     assert (expected.max(axis=1) - expected[range(30), reply]).max() < 0.05
@@ -179,13 +205,14 @@ def test_runs_add_up_in_one_file_and_are_reported_from_it(tiny, tmp_path):
     folder, file = tiny("llama").ir, tmp_path / "results.json"
     common = ["--model", folder, "--json", file, "--engines", "ours", "--rounds", 1]
     common += ["--reply-tokens", 8, "--turn-tokens", 8, "--turns", 2, "--lengths", 32]
-    for parts in (["lengths", "turns", "host"], ["memory"]):
+    common += ["--workloads", "chat", "--long-turns", 2]
+    for parts in (["workloads", "lengths", "turns"], ["long-chat"]):
         done = run_script("bench_llm.py", *common, "--parts", *parts)
         assert done.returncode == 0, done.stderr
     text = file.read_text(encoding="utf-8")
     assert folder.parent.name not in text and tmp_path.name not in text
     parts = [{sample["part"] for sample in run["samples"]} for run in json.loads(text)["runs"]]
-    assert parts == [{"lengths", "turns", "host"}, {"memory"}]
+    assert parts == [{"workloads", "lengths", "turns"}, {"long-chat"}]
 
     chart = tmp_path / "chart.png"
     report = run_script("bench_llm.py", "--report", "--json", file, "--chart", chart).stdout
@@ -193,9 +220,52 @@ def test_runs_add_up_in_one_file_and_are_reported_from_it(tiny, tmp_path):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_published_results_can_be_reported(scripts):
-    found = verdicts(scripts, scripts.results.load(PROJECT / "docs/results/speed.json")[:1])
-    assert found["Decode, geometric mean", "genai"][0].endswith("x")
+def test_a_random_model_gives_every_measure_without_speculation(tiny, tmp_path):
+    folder, file = tmp_path / "random", tmp_path / "results.json"
+    sizes = "--layers 2 --hidden 128 --intermediate 256 --heads 4 --kv-heads 2 --head-size 32"
+    writing = ["random_model.py", folder, *sizes.split(), "--tokenizer", tiny("llama").checkpoint]
+    done = run_script(*writing)
+    assert done.returncode == 0, done.stderr
+    assert 0.5 < reference_logits(folder, list(range(10, 60))).std() < 2
+    assert "is not empty" in run_script(*writing).stderr
+
+    options = "--weights int4 --rounds 1 --long-rounds 2 --lengths 32 2001 --reply-tokens 8"
+    options += " --memory-tokens 600 --gap-tokens 40"
+    options += " --engines ours-plain genai llama.cpp llama.cpp-flash"
+    options += " --parts lengths follow-up memory startup gap server busy-thread"
+    done = run_script("bench_llm.py", "--model", folder, "--json", file, *options.split())
+    assert done.returncode == 0, done.stderr
+    rows = list(first_table(done.stdout).values())
+    assert [bool(row[0]) for row in rows] == [True] * 12
+    for column, package in ((1, "openvino_genai"), (2, "llama_cpp")):
+        assert sum(bool(row[column]) for row in rows) == (8 if find_spec(package) else 0)
+
+    (run,) = json.loads(file.read_bytes())["runs"]
+    assert (run["weights"], run["isa"]) == ("int4", None)
+    assert {s["chat_tokens"] for s in run["samples"] if s["part"] == "memory"} == {600}
+    lengths = [s for s in run["samples"] if s["part"] == "lengths"]
+    assert {s["reply_tokens"] for s in lengths} == {32}
+    assert [s["prompt_tokens"] for s in lengths if s["engine"] == "ours-plain"] == [32, 2001, 2001]
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(scripts, monkeypatch, capsys):
+    command = importlib.import_module("bench_llm")
+    monkeypatch.setattr(sys, "argv", ["bench_llm.py", "--isa", "AVX2"])
+    monkeypatch.setitem(scripts.machine.__cpu_features__, "AVX2", True)
+    assert command.parse_arguments().isa == "AVX2"
+    monkeypatch.setitem(scripts.machine.__cpu_features__, "AVX2", False)
+    with pytest.raises(SystemExit):
+        command.parse_arguments()
+    assert "AVX2 was not found" in capsys.readouterr().err
+
+
+def test_llama_cpp_may_not_use_more_than_the_instruction_set(scripts):
+    check = scripts.lineup.check_llama_build
+    check("AVX2", "AVX = 1 | AVX2 = 1 | AVX512 = 0")
+    check("AVX2_VNNI", "AVX_VNNI = 1 | AVX2 = 1")
+    for isa, info in (("AVX2", "AVX_VNNI = 1"), ("AVX2_VNNI", "AVX512_VNNI = 1")):
+        with pytest.raises(PipelineError, match=f"more than {isa}"):
+            check(isa, info)
 
 
 def test_a_mistyped_copy_backend_ends_a_command_with_one_message(monkeypatch):

@@ -13,9 +13,9 @@ import psutil
 
 from llm_bench import lineup, machine, models
 from llm_bench.process import EngineFailed, Spec, Worker
-from llm_bench.prompts import Prompts, opening, user
+from llm_bench.prompts import Prompts
 from llm_bench.results import Run
-from llm_bench.timing import Request, tokens_of
+from llm_bench.timing import Request
 from pipeline import PipelineError
 from pipeline.sources.ir import weight_format
 from pipeline.store import Store
@@ -31,8 +31,8 @@ class Bench:
         self.scratch = scratch
         if args.cpus:
             psutil.Process().cpu_affinity(args.cpus)  # every engine inherits it
-        if args.avx2:
-            os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", OV_CPU_MAX_ISA="AVX2")
+        if args.isa:
+            os.environ.update(ONEDNN_MAX_CPU_ISA=args.isa, OV_CPU_MAX_ISA=args.isa)
         store = Store(args.cache_dir)
         model = models.exported(args.model, args.weights, args.device, store)
         weights, threads = weight_format(model.graph), machine.thread_count()
@@ -41,17 +41,20 @@ class Bench:
             model=model.name,
             weights=weights,
             device=args.device,
-            avx2=args.avx2,
+            isa=args.isa,
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             machine=machine.describe()
             | {"threads": threads, "gb_per_second": machine.memory_gb_per_second(threads)},
         )
+        # A new process has no cache to clear, so none is cleared while its start is timed.
+        prompt = self.prompts.of_length(32, "start-up")
+        self.first_request = Request(prompt, 1, ignore_eos=True, continues=True)
         self.failed = False
         self._workers: dict[str, Worker] = {}
         self._turn = 0
 
         # Models that were compiled for other instructions must not be loaded.
-        specs = lineup.our_specs(args, model, str(scratch / "avx2" if args.avx2 else store.root))
+        specs = lineup.our_specs(args, model, str(scratch / args.isa if args.isa else store.root))
         self.ours, self.plain = specs[:2]
         peers: dict[str, Callable[[], list[Spec]]] = {
             lineup.GENAI: lambda: lineup.genai_specs(args, model),
@@ -66,6 +69,8 @@ class Bench:
                     self.run.notes.append(f"{family} could not be set up, and was left out.")
         unwanted = set(lineup.ENGINES) - set(args.engines)
         self.specs = {spec.name: spec for spec in specs if spec.name not in unwanted}
+        if (lineup.LLAMA in self.specs) != (lineup.FLASH in self.specs):
+            self.run.notes.append("llama.cpp ran with only one of its two attention kernels.")
         self.run.settings = {key: value for key, value in vars(args).items() if key not in _PATHS}
 
     def interleaved(self, without: Collection[str] = ()) -> list[Spec]:
@@ -76,14 +81,11 @@ class Bench:
         return specs[first:] + specs[:first]
 
     def worker(self, spec: Spec) -> Worker:
-        """The engine's lasting process, started and warmed up when it is first needed."""
+        """The engine's lasting process, taken as far as the startup part goes, and no further."""
         if spec.name not in self._workers:
             worker = self._workers[spec.name] = Worker(spec)
-            question = "Repeat this twice: the capital of France is Paris."
-            prompt = self.prompts.encode([opening("warm-up"), user(question)])
-            text = self.prompts.text_of(tokens_of(worker.generate(Request(prompt, 12))))
-            self.run.warm_up_replies[spec.name] = text
-            log.info("%s is ready, and says %r", spec.name, text)
+            worker.generate(self.first_request)
+            log.info("%s is ready.", spec.name)
         return self._workers[spec.name]
 
     @contextmanager

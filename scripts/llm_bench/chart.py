@@ -21,6 +21,8 @@ _COLOURS = {
     "genai-static": "#7a7a7a",
     "llama.cpp": "#23855a",
     "llama.cpp-lookup": "#9bd3b6",
+    "llama.cpp-flash": "#12492f",
+    "llama.cpp-flash-lookup": "#a9b83c",
 }
 _OTHER_COLOURS = ("#5e3c99", "#b2abd2", "#c51b7d", "#f1b6da", "#8c510a", "#dfc27d", "#01665e")
 

@@ -6,26 +6,28 @@ from argparse import Namespace
 from importlib.util import find_spec
 
 from llm_bench import models
-from llm_bench.process import Spec, Worker
+from llm_bench.process import Spec
 from llm_bench.prompts import Prompts
-from llm_bench.timing import Request
 from pipeline import InvalidInput, MissingExtra, PipelineError
 from pipeline.sources import ModelFiles
 from pipeline.store import Store
 
-log = logging.getLogger("pipeline.bench")
-
 OURS, PLAIN = "ours", "ours-plain"
 GENAI, STATIC, LLAMA = "genai", "genai-static", "llama.cpp"
 GENAI_CACHED = "genai-cached"  # only in the start-up part
-PEERS = (GENAI, "genai-lookup", STATIC, LLAMA, "llama.cpp-lookup")
-ENGINES = (OURS, PLAIN, *PEERS)
+FLASH = "llama.cpp-flash"
 # They differ from another engine only once a reply is under way.
-DECODE_VARIANTS = (PLAIN, "genai-lookup", "llama.cpp-lookup")
+LOOKUPS = tuple(f"{name}-lookup" for name in (GENAI, LLAMA, FLASH))
+ENGINES = (OURS, PLAIN, GENAI, STATIC, LLAMA, FLASH, *LOOKUPS)
+LENGTHS_REPLY = 32  # tokens after each prompt of the lengths part
 
 _STATIC_PROMPT_LIMIT = 1024
 _STATIC_ON_CPU = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
-_BEYOND_AVX2 = re.compile(r"(AVX512\w*|AMX\w*) = 1")
+_LLAMA_BEYOND = {"AVX2": r"(AVX512|AMX|AVX_VNNI)\w* = 1", "AVX2_VNNI": r"(AVX512|AMX)\w* = 1"}
+
+
+def is_ours(engine: str) -> bool:
+    return not engine.startswith((GENAI, LLAMA))
 
 
 def our_specs(args: Namespace, model: ModelFiles, cache_dir: str) -> list[Spec]:
@@ -64,37 +66,33 @@ def llama_specs(
     from llm_bench.gguf_file import gguf_of
 
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
-    if args.avx2 and _BEYOND_AVX2.search(llama_cpp.llama_print_system_info().decode()):
-        raise InvalidInput(
-            "This llama.cpp uses more than AVX2. Build it with "
-            'CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON".'
-        )
+    if args.isa:
+        check_llama_build(args.isa, llama_cpp.llama_print_system_info().decode())
     try:
         file = args.gguf or gguf_of(models.checkpoint_of(args.model), weights, store)
     except PipelineError as error:
         raise InvalidInput(f"No file for llama.cpp: {error}. Give one with --gguf.") from error
+    longest = max(2048, *args.lengths) + max(args.reply_tokens, LENGTHS_REPLY)
     options = {
         "model": str(file),
         "threads": threads,
-        "context": max(2048, *args.lengths) + args.reply_tokens + args.turns * args.turn_tokens,
+        "context": longest + args.turns * args.turn_tokens,
         "end_ids": sorted(prompts.tokenizer.end_ids),
     }
-    spec = Spec(LLAMA, "llama", file.stat().st_size, options)
-    if args.flash_attention is None:
-        args.flash_attention = _flash_attention_wins(spec, prompts)
-    spec = spec.with_options(flash_attention=args.flash_attention)
-    lookup = spec.options | {"lookup_tokens": args.lookup_tokens}
-    return [spec, Spec("llama.cpp-lookup", "llama", spec.weight_bytes, lookup)]
+    # Which attention kernel is faster depends on the CPU, the model and the measure.
+    kernels = {LLAMA: {"flash_attention": False}, FLASH: {"flash_attention": True}}
+    return [
+        Spec(name + ending, "llama", file.stat().st_size, options | attention | lookup)
+        for name, attention in kernels.items()
+        for ending, lookup in (("", {}), ("-lookup", {"lookup_tokens": args.lookup_tokens}))
+    ]
 
 
-def _flash_attention_wins(spec: Spec, prompts: Prompts) -> bool:
-    """Which of llama.cpp's two attention kernels is faster depends on the CPU and the model."""
-    log.info("Trying llama.cpp with and without flash attention...")
-
-    def seconds(flash_attention: bool) -> float:
-        with Worker(spec.with_options(flash_attention=flash_attention)) as worker:
-            worker.generate(Request(prompts.of_length(8), 2, ignore_eos=True))
-            steps = worker.generate(Request(prompts.of_length(256), 64, ignore_eos=True))
-        return sum(step["seconds"] for step in steps)
-
-    return seconds(True) < seconds(False)
+def check_llama_build(isa: str, system_info: str) -> None:
+    """llama.cpp's instructions are chosen when it is built, so no variable can hold it back."""
+    if re.search(_LLAMA_BEYOND[isa], system_info):
+        vnni = " -DGGML_AVX_VNNI=ON" if isa == "AVX2_VNNI" else ""
+        raise InvalidInput(
+            f"This llama.cpp uses more than {isa}. Build it with "
+            f'CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON{vnni}".'
+        )

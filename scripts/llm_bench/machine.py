@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -14,7 +15,9 @@ import kvcopy
 # isort: split
 import numpy as np
 import openvino as ov
+from numpy._core._multiarray_umath import __cpu_features__
 
+ISAS = ("AVX2", "AVX2_VNNI")
 _PACKAGES = ("openvino", "openvino-genai", "llama-cpp-python", "optimum-intel", "transformers")
 _READ_BYTES = 1 << 30  # far more than any cache
 
@@ -30,6 +33,15 @@ def describe() -> dict[str, Any]:
         "kvcopy": kvcopy.backend(),
         "versions": versions,
     }
+
+
+def has_isa(isa: str) -> bool:
+    if isa == "AVX2":
+        return __cpu_features__.get("AVX2", False)
+    # numpy does not report AVX-VNNI, and AVX-512's VNNI is another set.
+    with suppress(OSError):
+        return "avx_vnni" in Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
+    return False
 
 
 def processors() -> list[int]:

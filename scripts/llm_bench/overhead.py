@@ -1,65 +1,33 @@
-"""The parts that measure what Python adds: around the compiled models, and in the server."""
+"""The parts that set our API alone against the server, and against a busy thread beside it."""
 
 import json
 import socket
-import statistics
 import time
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from llm_bench.bench import Bench
-from llm_bench.lineup import OURS
+from llm_bench.lineup import PLAIN
 from llm_bench.process import Child, EngineFailed, Worker
 from llm_bench.prompts import opening, texts, user
-from llm_bench.timing import SAMPLED, Request, decode_steps, speeds, tokens_of
-from pipeline.decoding.options import Options
-from pipeline.decoding.sampling import Sampler
+from llm_bench.timing import Request, speeds
 
-LARGE_VOCABULARY = 150_000
-LARGE = f"{LARGE_VOCABULARY:,} words (estimate)"
 _SERVER_OPTIONS = ("model", "device", "cache_dir")
-_SERVER_TOKENS = 24
-_SERVER_PAIRS = 4  # a round
+_REPLY_TOKENS = 24
+_PAIRS = 4  # a round
 
 
-def host(bench: Bench) -> None:
-    """The share of a decode step that is spent outside the compiled models.
-
-    The estimate for a large vocabulary adds what the sampler takes longer on synthetic logits of
-    that size. It keeps the model's time as it is, though a larger head would lengthen it.
-    """
-    questions = texts("chat")
-    for index in range(bench.args.rounds):
-        prompt = bench.prompts.encode([opening("host"), user(questions[index % len(questions)])])
-        for sampling, seed in (("greedy", None), ("sampled", index)):
-            with bench.attempt(OURS, "host"):
-                request = Request(prompt, bench.args.turn_tokens, seed, ignore_eos=True)
-                steps = decode_steps(bench.worker(bench.ours).generate(request))
-                inside = sum(step["model_seconds"] for step in steps)
-                outside = sum(step["seconds"] for step in steps) - inside
-                own = _pick_seconds(bench.prompts.tokenizer.size, seed)
-                extra = max(_pick_seconds(LARGE_VOCABULARY, seed) - own, 0) * len(tokens_of(steps))
-                cases = {sampling: outside, f"{sampling}, {LARGE}": outside + extra}
-                for case, seconds in cases.items() if steps else ():
-                    figures = {
-                        "host_percent": 100 * seconds / (seconds + inside),
-                        "host_ms": 1000 * seconds / len(steps),
-                    }
-                    bench.record("host", case, OURS, figures)
-
-
-def _pick_seconds(vocabulary: int, seed: int | None) -> float:
-    options = Options(temperature=0) if seed is None else Options(**SAMPLED, seed=seed)
-    sampler = Sampler(options, {}, [], vocabulary, ())
-    random, seconds = np.random.default_rng(0), []
-    for _ in range(30):
-        logits = random.gumbel(0, 1.5, vocabulary).astype(np.float32)  # a long upper tail
-        began = time.perf_counter()
-        sampler.pick(logits)
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+def busy_thread(bench: Bench) -> None:
+    """Each time that the engine lets go of the interpreter's lock, it must wait to get it back."""
+    spec, new_tokens = bench.plain, min(_REPLY_TOKENS, bench.args.reply_tokens)
+    with bench.attempt(PLAIN, "busy thread"), Worker(spec) as worker:
+        for index in _pairs(bench):
+            prompt, found = bench.prompts.of_length(32, "busy thread", index), {}
+            for busy in (False, True) if index % 2 else (True, False):
+                request = Request(prompt, new_tokens, ignore_eos=True, busy_thread=busy)
+                found[busy] = speeds(worker.generate(request), spec.weight_bytes)
+            if index >= 0:
+                _record(bench, "busy-thread", "beside a busy thread", found[True], found[False])
 
 
 def server(bench: Bench) -> None:
@@ -70,7 +38,7 @@ def server(bench: Bench) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = [f"--{key.replace('_', '-')}={spec.options[key]}" for key in _SERVER_OPTIONS]
-    new_tokens = min(_SERVER_TOKENS, bench.args.reply_tokens)
+    new_tokens = min(_REPLY_TOKENS, bench.args.reply_tokens)
     with (
         bench.attempt("server", "server"),
         Worker(spec) as api,
@@ -84,20 +52,29 @@ def server(bench: Bench) -> None:
             time.sleep(0.2)
             with suppress(httpx.ConnectError):
                 name = client.get("/v1/models").json()["data"][0]["id"]
-        for index in range(-1, bench.args.rounds * _SERVER_PAIRS):  # the first pair warms up
+        for index in _pairs(bench):
             messages = [opening("server", index), user(questions[index % len(questions)])]
-            steps = api.generate(Request(messages, new_tokens, continues=True))
-            direct = speeds(steps, spec.weight_bytes, 2)
+            reply = api.generate(Request(messages, new_tokens, continues=True))
+            direct = speeds(reply, spec.weight_bytes)
             body = {"model": name, "messages": messages, "max_tokens": new_tokens}
             through = _streamed(client, body)
             served.settle()
-            if index >= 0 and "token_ms" in direct and through:
-                added = {
-                    "added_first_token_ms": through["first_token_ms"] - direct["first_token_ms"],
-                    "added_token_percent": 100 * (through["token_ms"] / direct["token_ms"] - 1),
-                }
-                bench.record("server", "streamed", "api", {key: direct[key] for key in through})
-                bench.record("server", "streamed", "server", through | added)
+            if index >= 0:
+                _record(bench, "server", "through the server", through, direct)
+
+
+def _pairs(bench: Bench) -> range:
+    """Pair -1 is not recorded: a first reply's loading would fall on one side of the ratio."""
+    return range(-1, bench.args.rounds * _PAIRS)
+
+
+def _record(
+    bench: Bench, part: str, case: str, found: dict[str, float], alone: dict[str, float]
+) -> None:
+    if "token_ms" in found and "token_ms" in alone:
+        keys, ratio = ("first_token_ms", "token_ms"), found["token_ms"] / alone["token_ms"]
+        bench.record(part, "the API alone", PLAIN, {key: alone[key] for key in keys})
+        bench.record(part, case, PLAIN, {key: found[key] for key in keys} | {"token_ratio": ratio})
 
 
 def _streamed(client: Any, body: dict[str, Any]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import psutil
 
 import pipeline
-from llm_bench.timing import Request, Step
+from llm_bench.timing import Request, Timed
 
 _QUIET_SECONDS = 0.05
 _PATIENCE_SECONDS = 600
@@ -97,10 +97,10 @@ class Worker(Child):
         super().__init__(spec.name, "llm_bench.worker", spec.module, json.dumps(spec.options))
         self.spec = spec
 
-    def generate(self, request: Request) -> list[Step]:
-        steps = self.call("generate", request)
+    def generate(self, request: Request) -> Timed:
+        reply = self.call("generate", request)
         self.settle()
-        return steps
+        return reply
 
     def call(self, method: str, request: Request | None = None) -> Any:
         assert self.process.stdin and self.process.stdout

@@ -16,17 +16,17 @@ class Run:
     model: str
     weights: str
     device: str
-    avx2: bool
+    isa: str | None  # the instruction set that every engine was held to
     date: str
     machine: dict[str, Any]
     settings: dict[str, Any] = field(default_factory=dict)
-    warm_up_replies: dict[str, str] = field(default_factory=dict)
+    first_replies: dict[str, str] = field(default_factory=dict)  # to show that each engine works
     notes: list[str] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def title(self) -> str:
-        held = ", held to AVX2" if self.avx2 else ""
+        held = f", held to {self.isa}" if self.isa else ""
         return f"{self.model.rpartition('/')[2]} {self.weights}, {self.device}{held}"
 
     def distinct(self, label: str, **where: str) -> list[str]:
@@ -39,9 +39,10 @@ class Run:
         samples = self.matching(part=part, case=case, engine=engine)
         return [sample[figure] for sample in samples if figure in sample]
 
-    def median(self, part: str, case: str, engine: str, figure: str) -> float:
-        """Raises ``StatisticsError`` if this run did not measure it."""
-        return statistics.median(self.values(part, case, engine, figure))
+    def medians(self, part: str, case: str, figure: str) -> dict[str, float]:
+        """Of each engine that has the figure."""
+        found = {name: self.values(part, case, name, figure) for name in self.distinct("engine")}
+        return {name: statistics.median(values) for name, values in found.items() if values}
 
 
 def by_title(runs: list[Run]) -> dict[str, list[Run]]:

@@ -3,14 +3,14 @@
 from collections import defaultdict
 
 from llm_bench.bench import Bench
-from llm_bench.lineup import DECODE_VARIANTS, STATIC
+from llm_bench.lineup import LENGTHS_REPLY, LOOKUPS, STATIC
 from llm_bench.process import Spec
 from llm_bench.prompts import opening, texts, user
-from llm_bench.timing import Request, speeds, tokens_of
+from llm_bench.timing import Request, speeds
 from pipeline.reply import Message
 
 FOLLOW_UP_AFTER = 900
-_AFTER_LONG_PROMPT = 16  # tokens
+LONG_PROMPT = 2000  # tokens, above which a prompt gets --long-rounds samples
 _LEAST_TOKENS = 8  # for a reply to give a decode speed
 
 
@@ -28,11 +28,12 @@ def workloads(bench: Bench) -> None:
 
 
 def lengths(bench: Bench) -> None:
-    new_tokens = min(_AFTER_LONG_PROMPT, bench.args.reply_tokens)
-    for length in bench.args.lengths:
-        for index in range(bench.args.rounds):
-            request = Request(bench.prompts.of_length(length, index), new_tokens, ignore_eos=True)
-            for spec in bench.interleaved(without=DECODE_VARIANTS):
+    args = bench.args
+    for length in args.lengths:
+        for index in range(args.long_rounds if length > LONG_PROMPT else args.rounds):
+            prompt = bench.prompts.of_length(length, index)
+            request = Request(prompt, LENGTHS_REPLY, ignore_eos=True)
+            for spec in bench.interleaved(without=LOOKUPS):
                 _measure(bench, spec, "lengths", f"{length} tokens", request)
 
 
@@ -42,10 +43,10 @@ def follow_up(bench: Bench) -> None:
     room = FOLLOW_UP_AFTER - len(prompts.encode([start, user("")]))
     history = [start, user(prompts.text_of(prompts.of_length(room)))]
     chats: dict[str, list[Message]] = {}
-    for spec in bench.interleaved(without=DECODE_VARIANTS):
+    for spec in bench.interleaved(without=LOOKUPS):
         with bench.attempt(spec.name, "follow-up"):
-            steps = bench.worker(spec).generate(Request(prompts.encode(history), 3))
-            chats[spec.name] = [*history, prompts.answer(tokens_of(steps))]
+            reply = bench.worker(spec).generate(Request(prompts.encode(history), 3))
+            chats[spec.name] = [*history, prompts.answer(reply["token_ids"])]
     questions = texts("follow_up")
     for index in range(bench.args.rounds):
         for spec in bench.interleaved():
@@ -64,7 +65,7 @@ def turns(bench: Bench) -> None:
         chats: dict[str, list[Message]] = defaultdict(lambda: [opening(case)])  # noqa: B023
         for turn, question in enumerate(texts("turns")[: args.turns]):
             seed = None if sampling == "greedy" else turn
-            for spec in bench.interleaved(without=DECODE_VARIANTS):
+            for spec in bench.interleaved(without=LOOKUPS):
                 chat = chats[spec.name]
                 chat.append(user(question))
                 request = Request(prompts.encode(chat), args.turn_tokens, seed, continues=turn > 0)
@@ -80,9 +81,10 @@ def _measure(bench: Bench, spec: Spec, part: str, case: str, request: Request) -
         bench.run.notes.append(f"{spec.name} takes at most {spec.longest_prompt} prompt tokens.")
         return []
     with bench.attempt(spec.name, f"{part}, {case}"):
-        steps = bench.worker(spec).generate(request)
+        reply = bench.worker(spec).generate(request)
         least = _LEAST_TOKENS if part == "follow-up" else min(_LEAST_TOKENS, request.new_tokens)
-        figures = speeds(steps, spec.weight_bytes, least)
+        figures = speeds(reply, spec.weight_bytes, least)
         bench.record(part, case, spec.name, figures | {"prompt_tokens": len(request.prompt)})
-        return tokens_of(steps)
+        bench.run.first_replies.setdefault(spec.name, bench.prompts.text_of(reply["token_ids"]))
+        return reply["token_ids"]
     return []

@@ -2,26 +2,27 @@
 
 import statistics
 
-from llm_bench.lineup import OURS, PEERS
+from llm_bench.lineup import OURS
 from llm_bench.markdown import table
-from llm_bench.results import LABELS, Run, by_title
-from llm_bench.targets import FASTEST, TARGETS
+from llm_bench.results import LABELS, Run
+from llm_bench.summary import summary
+
+_KEY = "Medians, with each peer at its best setting. Above 1x, ours is faster or smaller."
 
 
 def report(runs: list[Run]) -> str:
-    sections = [_run(run) for run in runs]
-    sections += [_targets(title, group) for title, group in by_title(runs).items()]
-    return "\n\n".join(sections)
+    summaries = [f"## {run.title}: run of {run.date}\n\n{summary(run)}\n\n{_KEY}" for run in runs]
+    return "\n\n".join([*summaries, *map(_details, runs)])
 
 
 def in_order(engines: list[str]) -> list[str]:
     return sorted(engines, key=lambda name: (not name.startswith(OURS), name))
 
 
-def _run(run: Run) -> str:
+def _details(run: Run) -> str:
     machine = run.machine
     sections = [
-        f"## {run.title}: run of {run.date}",
+        f"## {run.title}: details of the run of {run.date}",
         f"{machine['cpu']}, {machine['threads']} threads, memory reads at up to "
         f"{machine['gb_per_second']:.1f} GB/s. Medians (least to most) of n samples.",
     ]
@@ -52,23 +53,3 @@ def _cell(run: Run, figure: str, values: list[float]) -> str:
     digits = 0 if abs(median) >= 100 or isinstance(values[0], int) else 1 if median >= 10 else 2
     spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
     return f"{median:,.{digits}f}{spread if min(values) < max(values) else ''}"
-
-
-def _targets(title: str, runs: list[Run]) -> str:
-    rows = []
-    for target in TARGETS:
-        bound = "at most" if target.at_most else "at least"
-        goal = "" if target.goal is None else f"{bound} {target.goal}{target.unit}"
-        if found := target.latest(runs):
-            value, run = found
-            against = target.against
-            if against == FASTEST:
-                present = run.distinct("engine", part="workloads")
-                if absent := [peer for peer in PEERS if peer not in present]:
-                    against += f" (without {', '.join(absent)})"
-            verdict = goal and ("met" if target.is_met(value) else "MISSED")
-            rows.append([target.name, against, f"{value:.2f}{target.unit}", goal, verdict])
-        elif goal:
-            rows.append([target.name, target.against, "", goal, "not measured"])
-    headings = ["Measure", "Against", "Result", "Target", "Verdict"]
-    return f"## {title}: targets\n\n{table(headings, rows)}"

@@ -1,6 +1,7 @@
 """What every engine is asked, and how its answer is timed."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -13,62 +14,57 @@ class Request:
     new_tokens: int
     seed: int | None = None  # None is greedy
     ignore_eos: bool = False
-    continues: bool = False  # a later turn of a chat, for which the engine may reuse its cache
+    continues: bool = False  # the engine keeps its cache, as in a later turn of a chat
+    busy_thread: bool = False  # only for our engine
 
 
-class Step(TypedDict):
-    """One call of the model, or the whole prefill, by the wall clock."""
-
-    seconds: float
+class Timed(TypedDict):
     token_ids: list[int]
-    # Known only for our engine:
-    model_seconds: float  # inside compiled models
-    load_seconds: float  # compiling them, or loading them from disk
-    compiled: bool
+    seconds: list[float]  # the wait for each token, by the wall clock
+    tokens_per_step: float  # after the first token
 
 
 class Clock:
+    """Made once an engine has cleared its cache, just before it is given the prompt."""
+
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self._token_ids: list[int] = []
+        self._seconds: list[float] = []
+        self._ticks = 0
         self._last = time.perf_counter()
 
-    def tick(self, token_ids: list[int]) -> Step:
-        now = time.perf_counter()
-        step = Step(
-            seconds=now - self._last,
-            token_ids=token_ids,
-            model_seconds=0,
-            load_seconds=0,
-            compiled=False,
-        )
-        self.steps.append(step)
-        self._last = now
-        return step
+    def tick(self, token_ids: Sequence[int]) -> None:
+        if token_ids:
+            now = time.perf_counter()
+            self._token_ids += token_ids
+            self._seconds += [now - self._last] + [0.0] * (len(token_ids) - 1)
+            self._ticks += 1
+            self._last = now
 
     def skip(self) -> None:
         """Leaves out the time since the last tick."""
         self._last = time.perf_counter()
 
+    def timed(self, tokens_per_step: float | None = None) -> Timed:
+        """By default each tick counts as one call of the model."""
+        if tokens_per_step is None:
+            steps = self._ticks - 1
+            tokens_per_step = (len(self._token_ids) - 1) / steps if steps else 1.0
+        return Timed(
+            token_ids=self._token_ids, seconds=self._seconds, tokens_per_step=tokens_per_step
+        )
 
-def decode_steps(steps: list[Step]) -> list[Step]:
-    """Those after the first token, but for any that loaded a model: a pause measured apart."""
-    return [step for step in steps[1:] if not step["load_seconds"]]
 
-
-def tokens_of(steps: list[Step]) -> list[int]:
-    return [token for step in steps for token in step["token_ids"]]
-
-
-def speeds(steps: list[Step], weight_bytes: int, least_tokens: int) -> dict[str, float]:
+def speeds(reply: Timed, weight_bytes: int, least_tokens: int = 2) -> dict[str, float]:
     """A reply of under ``least_tokens`` is too short to give a decode speed."""
-    figures = {"first_token_ms": 1000 * (steps[0]["seconds"] - steps[0]["load_seconds"])}
-    later = decode_steps(steps)
-    if later and len(tokens_of(steps)) >= least_tokens:
-        seconds, tokens = sum(step["seconds"] for step in later), len(tokens_of(later))
+    first, *later = reply["seconds"]
+    figures = {"first_token_ms": 1000 * first}
+    if any(later) and len(reply["token_ids"]) >= least_tokens:
+        seconds = sum(later) / len(later)
         figures |= {
-            "token_ms": 1000 * seconds / tokens,
-            "tokens_per_step": tokens / len(later),
-            "gb_per_second": weight_bytes * len(later) / seconds / 1e9,
-            "reply_tokens": len(tokens_of(steps)),
+            "token_ms": 1000 * seconds,
+            "tokens_per_step": reply["tokens_per_step"],
+            "gb_per_second": weight_bytes / reply["tokens_per_step"] / seconds / 1e9,
+            "reply_tokens": len(reply["token_ids"]),
         }
     return figures

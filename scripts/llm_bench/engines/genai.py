@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from llm_bench.timing import SAMPLED, Clock, Request, Step
+from llm_bench.timing import SAMPLED, Clock, Request, Timed
 
 _NGRAM = 3
 
@@ -31,7 +31,7 @@ class Engine:
         self._pipeline = genai.LLMPipeline(model, device, **properties)
         self._lookup_tokens = lookup_tokens
 
-    def reply(self, request: Request) -> list[Step]:
+    def generate(self, request: Request) -> Timed:
         config = self._pipeline.get_generation_config()
         config.max_new_tokens = request.new_tokens
         config.ignore_eos = request.ignore_eos
@@ -43,6 +43,4 @@ class Engine:
         prompt = ov.Tensor(np.array([request.prompt], np.int64))
         streamer = _Streamer()
         self._pipeline.generate(prompt, config, streamer)
-        return streamer.clock.steps
-
-    generate = reply
+        return streamer.clock.timed()

@@ -1,15 +1,14 @@
 """llama.cpp through its C API, because the Python class above it adds work to every token."""
 
 import os
+from collections.abc import Callable
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
 import llama_cpp as llama
-import numpy as np
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from llm_bench.timing import SAMPLED, Clock, Request, Step
+from llm_bench.timing import SAMPLED, Clock, Request, Timed
 
 _BATCH = 512
 _NGRAM = 3
@@ -41,10 +40,10 @@ class Engine:
         for row in range(_BATCH):
             self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, 0
         self._end_ids = end_ids
-        self._lookup = LlamaPromptLookupDecoding(_NGRAM, lookup_tokens) if lookup_tokens else None
+        self._lookup = _lookup(lookup_tokens) if lookup_tokens else None
         self._cached: list[int] = []
 
-    def reply(self, request: Request) -> list[Step]:
+    def generate(self, request: Request) -> Timed:
         tokens, sampler = list(request.prompt), _sampler(request.seed)
         end = len(tokens) + request.new_tokens
         ends = [] if request.ignore_eos else self._end_ids
@@ -56,9 +55,10 @@ class Engine:
         tokens.append(llama.llama_sampler_sample(sampler, self._context, -1))
         clock.tick(tokens[-1:])
         while len(tokens) < end and tokens[-1] not in ends:
-            draft = self._lookup(np.array(tokens, np.intc)).tolist() if self._lookup else []
-            draft = draft[: end - len(tokens) - 1]
-            clock.skip()  # the search for a draft would cost next to nothing in C++
+            draft = []
+            if self._lookup:
+                draft = self._lookup(tokens)[: end - len(tokens) - 1]
+                clock.skip()  # the search for a draft would cost next to nothing in C++
             known = len(tokens)
             self._decode([tokens[-1], *draft], outputs=1 + len(draft))
             for row, drafted in enumerate([*draft, None]):
@@ -68,9 +68,7 @@ class Engine:
             self._keep(len(tokens) - 1)
             clock.tick(tokens[known:])
         llama.llama_sampler_free(sampler)
-        return clock.steps
-
-    generate = reply
+        return clock.timed()
 
     def _decode(self, tokens: list[int], outputs: int) -> None:
         batch = self._batch
@@ -86,6 +84,14 @@ class Engine:
         if count < len(self._cached):
             llama.llama_memory_seq_rm(self._memory, 0, count, -1)
             del self._cached[count:]
+
+
+def _lookup(draft_tokens: int) -> Callable[[list[int]], list[int]]:
+    import numpy as np
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    search = LlamaPromptLookupDecoding(_NGRAM, draft_tokens)
+    return lambda tokens: search(np.array(tokens, np.intc)).tolist()
 
 
 def _sampler(seed: int | None) -> Any:

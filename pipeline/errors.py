@@ -56,7 +56,13 @@ class StorageError(PipelineError):
 
 
 class NumericalError(PipelineError):
-    """The model produced logits that are not finite."""
+    """The model produced values that are not finite."""
+
+    def __str__(self) -> str:
+        return (
+            "The model produced values that are not finite. Its weights may be damaged, or "
+            "overflow on this device. Try other weights or another device."
+        )
 
 
 class PipelineBusy(PipelineError):

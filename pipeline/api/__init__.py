@@ -1,11 +1,11 @@
 """The API layer. ``pipeline`` exports its public names; these are for the commands alone."""
 
-from pipeline.api.arguments import CACHE_TYPES, check_environment
 from pipeline.api.disk_cache import DiskCache
 from pipeline.api.machine import describe_machine
+from pipeline.config import CACHE_TYPES, check_environment
 from pipeline.decoding.options import Options
-from pipeline.runtime.cache import Copy, recording_copies
-from pipeline.runtime.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
+from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
+from pipeline.engine.runner import Copy, recording_copies
 from pipeline.sources import WEIGHT_FORMATS
 from pipeline.text.tokenizer import MAX_CHARACTERS
 

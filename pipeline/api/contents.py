@@ -1,20 +1,18 @@
 """The KV cache's values, in the form that transformers uses whatever the device or cache type."""
 
-from itertools import groupby
-
 import numpy as np
 
+from pipeline.device.kv_cache import Snapshot
 from pipeline.graph.spec import INT8_LARGEST, INT8_LEAST_SCALE, key_rotation
-from pipeline.runtime.cache import KVCache
 
 KeyAndValue = tuple[np.ndarray, np.ndarray]
 
 
-def contents_of(cache: KVCache) -> list[KeyAndValue]:
-    count, layers = len(cache.tokens), []
-    pairs = zip(cache.tensors, cache.views(), strict=True)
-    for _, layer in groupby(pairs, key=lambda pair: pair[0].layer):
-        rows = {tensor.role: view[:, :, :count] for tensor, view in layer}
+def contents_of(snapshot: Snapshot) -> list[KeyAndValue]:
+    layers = []
+    for layer in snapshot.layers:
+        views = zip(layer.tensors, layer.views(len(snapshot.tokens)), strict=True)
+        rows = {tensor.role: view for tensor, view in views}
         key, value = rows["key"], rows["value"]
         if "key_scale" in rows:
             key = (key * rows["key_scale"]) @ key_rotation(key.shape[-1]).T

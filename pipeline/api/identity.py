@@ -1,13 +1,13 @@
 """Everything but the tokens that decides what a cache's rows hold. Rows and windows do not."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from pipeline.runtime.profile import Role
-from pipeline.runtime.runner import Runner
+from pipeline.device.executor import Executor
+from pipeline.device.profile import Role
 from pipeline.sources import ModelFiles
-from pipeline.store import digest
+from pipeline.store import Store, digest
 
-Identity = dict[str, str]
+Identity = dict[str, str | None]
 
 # Each part, and what to say if it differs.
 _DIFFERENCES = {
@@ -15,8 +15,9 @@ _DIFFERENCES = {
     "config": "it was computed with another config.json",
     "kv": "its type is {saved}, and this pipeline's is {own}",
     "device": "it was computed on the {saved}, and this pipeline runs on the {own}",
-    "properties": "it was computed with other compile properties",
     "form": "it was computed by another form of the graph",
+    "properties": "it was computed with other compile properties",
+    "arithmetic": "it was computed with other arithmetic, as on another kind of CPU",
 }
 _CONFIG_NOTES = {"_name_or_path", "transformers_version"}
 # These say where and how fast a model runs. Any other property is assumed to change its results.
@@ -37,8 +38,8 @@ _NEUTRAL_PROPERTIES = {
 _LAYER_ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 
-def identity_of(files: ModelFiles, runner: Runner) -> Identity:
-    graphs, profile = runner.graphs, runner.profile
+def identity_of(files: ModelFiles, store: Store, executor: Executor) -> Identity:
+    graphs, profile = executor.graphs, executor.profile
     config = {key: value for key, value in files.config.items() if key not in _CONFIG_NOTES}
     properties = {
         f"{role}.{name}": str(value)
@@ -46,23 +47,23 @@ def identity_of(files: ModelFiles, runner: Runner) -> Identity:
         for name, value in profile.properties(role, graphs.geometry).items()
         if name not in _NEUTRAL_PROPERTIES
     }
-    form = asdict(graphs.form)
-    if not any(name.startswith("int") for name in graphs.geometry.weight_formats):
-        form["integer_projections"] = False  # there is nothing that it applies to
+    # The rest of the form only picks kernels, which the arithmetic stands for.
+    form = asdict(replace(graphs.form, integer_formats=(), dynamic_quantisation=False))
     return {
-        "model": files.fingerprint,
+        "model": files.fingerprint(store),
         "config": digest(config),
         "kv": graphs.kv,
         "device": profile.device,
         "properties": digest(properties),
         # Only what is switched on, so that a new choice leaves saved caches valid where it is off.
         "form": digest({name: value for name, value in form.items() if value}),
+        "arithmetic": executor.arithmetic,
     }
 
 
 def difference(saved: Identity, own: Identity) -> str | None:
     """Why rows with the identity ``saved`` cannot be used, if they cannot."""
     for part, reason in _DIFFERENCES.items():
-        if saved[part] != own[part]:
-            return reason.format(saved=saved[part], own=own[part])
+        if saved.get(part) != own[part]:
+            return reason.format(saved=saved.get(part), own=own[part])
     return None

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from pipeline.runtime.runner import Runner
+from pipeline.device.executor import Executor
+from pipeline.device.kv_cache import KVCache, cache_bytes
 
 
 @dataclass(frozen=True)
 class TensorLayout:
     role: str  # "key" or "value"; an int8 cache adds "key_scale" and "value_scale"
     dtype: str
-    axes: tuple[str, ...]  # "batch", "heads", "tokens" and "size", in the order of the shape
+    axes: tuple[str, ...]  # "batch" (of blocks), "heads", "tokens" and "size", as in the shape
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     bytes_per_token: int
@@ -31,38 +32,42 @@ class KVLayout:
     tokens: int  # in the cache now
     window: int  # the one that the shapes and strides are for
     windows: tuple[int, ...]
+    window_bytes: tuple[int, ...]  # the cache's size at each of them
     prefill_rows: tuple[int, ...]  # a wider model may serve long prompts
     decode_rows: int
     weight_formats: tuple[str, ...]
 
 
-def layout_of(runner: Runner) -> KVLayout:
-    cache, shapes, geometry = runner.cache, runner.shapes, runner.graphs.geometry
-    tensors: list[list[TensorLayout]] = [[] for _ in geometry.layers]
-    for tensor, array in zip(cache.tensors, cache.arrays, strict=True):
-        axes = ["batch", "heads", "size"]
-        axes.insert(tensor.token_axis, "tokens")
-        tensors[tensor.layer].append(
-            TensorLayout(
-                role=tensor.role,
-                dtype=tensor.dtype,
-                axes=tuple(axes),
-                shape=array.shape,
-                strides=array.strides,
-                bytes_per_token=tensor.bytes_per_token,
+def layout_of(executor: Executor, cache: KVCache) -> KVLayout:
+    graphs, shapes = executor.graphs, executor.shapes
+    window = max(shapes.window_for(len(cache.tokens)), cache.layers[0].block_size)
+    layers = []
+    for layer, held in zip(graphs.geometry.layers, cache.layers, strict=True):
+        tensors = []
+        for tensor, array in zip(held.tensors, held.arrays, strict=True):
+            axes = ["batch", "heads", "size"]
+            axes.insert(tensor.token_axis, "tokens")
+            tensors.append(
+                TensorLayout(
+                    role=tensor.role,
+                    dtype=tensor.dtype,
+                    axes=tuple(axes),
+                    shape=array[: window // held.block_size].shape,
+                    strides=array.strides,
+                    bytes_per_token=tensor.bytes_per_token,
+                )
             )
-        )
+        sliding_window = layer.sliding_window or None
+        layers.append(LayerLayout(layer.heads, layer.kv_heads, sliding_window, tuple(tensors)))
     return KVLayout(
-        kv=runner.graphs.kv,
-        layers=tuple(
-            LayerLayout(layer.heads, layer.kv_heads, layer.sliding_window or None, tuple(own))
-            for layer, own in zip(geometry.layers, tensors, strict=True)
-        ),
-        bytes_per_token=cache.bytes_per_token,
+        kv=graphs.kv,
+        layers=tuple(layers),
+        bytes_per_token=sum(graphs.layer_bytes),
         tokens=len(cache.tokens),
-        window=cache.window,
+        window=window,
         windows=shapes.windows,
-        prefill_rows=tuple(sorted({shapes.prefill_rows, shapes.bulk_rows})),
+        window_bytes=tuple(cache_bytes(graphs, slots, shapes.rows[-1]) for slots in shapes.windows),
+        prefill_rows=shapes.prefill_rows,
         decode_rows=shapes.decode_rows,
-        weight_formats=geometry.weight_formats,
+        weight_formats=tuple(map(str, graphs.geometry.weight_formats)),
     )

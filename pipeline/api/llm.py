@@ -1,39 +1,31 @@
 """``StaticLLMPipeline``: the way in for programs and for every command."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, Unpack
 
 import numpy as np
 
 from pipeline.api import saving
-from pipeline.api.arguments import checked
 from pipeline.api.contents import KeyAndValue, contents_of
+from pipeline.api.identity import identity_of
 from pipeline.api.layout import KVLayout, layout_of
+from pipeline.api.lock import PipelineLock
 from pipeline.api.stream import Stream
-from pipeline.api.turns import Turns
-from pipeline.decoding.drafts import Drafter
-from pipeline.decoding.loop import Generation
-from pipeline.decoding.options import Options
+from pipeline.config import CacheType, Config, Properties, SelfCheck
+from pipeline.decoding.options import Keywords, Options
 from pipeline.decoding.phrases import Phrases
 from pipeline.decoding.request import Prompt, Requests
-from pipeline.errors import (
-    ContextOverflow,
-    InvalidInput,
-    NumericalError,
-    PipelineBusy,
-    PipelineError,
-)
-from pipeline.graph.spec import CacheType
+from pipeline.device.devices import open_model
+from pipeline.device.memory import release_heap
+from pipeline.engine.loop import Engine
+from pipeline.engine.sequence import Progress, Sequence
+from pipeline.errors import ContextOverflow, InvalidInput, PipelineBusy, PipelineError
 from pipeline.reply import Message, Piece, Reply
-from pipeline.runtime.devices import open_model
-from pipeline.runtime.pages import release_heap
-from pipeline.runtime.profile import Properties
-from pipeline.runtime.runner import Progress, Runner
-from pipeline.runtime.setup import SelfCheck, Setup
 from pipeline.store import Store
 from pipeline.text.template import TemplateArgs, Tools
 from pipeline.text.tokenizer import Tokenizer
@@ -58,9 +50,8 @@ class StaticLLMPipeline:
         self_check: SelfCheck = True,
         spare_cache_mb: int = 0,
     ) -> None:
-        setup = Setup(
+        config = Config(
             model=model,
-            store=Store(cache_dir),
             device=device,
             weights=weights,
             max_context=max_context,
@@ -68,26 +59,29 @@ class StaticLLMPipeline:
             decode_rows=decode_rows,
             speculate=speculate,
             kv=kv,
-            properties={} if properties is None else properties,
+            cache_dir=cache_dir,
+            properties=properties,
             self_check=self_check,
-            spare_cache_mb=spare_cache_mb or 0,
+            spare_cache_mb=spare_cache_mb,
         )
-        opened = open_model(checked(setup))
-        self._files, runner = opened.files, opened.runner
-        self._runner: Runner | None = runner
-        self._tokenizer = Tokenizer(self._files, setup.store)
+        self._store = store = Store(config.cache_dir)
+        opened = open_model(config, store)
+        self._files, executor = opened.files, opened.executor
+        self._tokenizer = Tokenizer(self._files, store)
         self._requests = Requests(self._files, self._tokenizer)
-        self._phrases = cache(partial(Phrases.of, self._files, self._tokenizer, setup.store))
-        self._drafter = Drafter(self._phrases) if speculate else None
-        self._turns = Turns()
+        phrases = cache(partial(Phrases.of, self._files, self._tokenizer, store))
+        self._engine: Engine | None = Engine(
+            executor, (config.spare_cache_mb or 0) << 20, phrases if config.speculate else None
+        )
+        self._lock = PipelineLock()
         self._in_use = False
 
         self.name = self._files.name
-        self.device = runner.profile.label
+        self.device = executor.profile.label
         self.device_reason = opened.reason  # why "auto" chose the CPU
         self.npu_failed = opened.npu_failed
         self.device_check = opened.verdict  # what the NPU's self-check measured
-        self.max_context = runner.shapes.max_context
+        self.max_context = executor.shapes.max_context
         self.vocabulary_size = self._tokenizer.size
         self.has_chat_template = self._requests.has_chat_template
 
@@ -103,14 +97,14 @@ class StaticLLMPipeline:
         *,
         on_progress: Progress | None = None,
         cancel: threading.Event | None = None,
-        **options: Any,
+        **options: Unpack[Keywords],
     ) -> Reply:
         """Continues text or token ids, or answers chat messages."""
-        generation = self._generation(prompt, options, on_progress, cancel)
-        with self._model() as runner:
-            while generation.reply is None:
-                generation.step(runner, self._drafter)
-        return generation.reply
+        sequence = self._sequence(prompt, options, on_progress, cancel)
+        with self._model() as engine:
+            while sequence.reply is None:
+                engine.advance(sequence)
+        return sequence.reply
 
     def stream(
         self,
@@ -118,79 +112,69 @@ class StaticLLMPipeline:
         *,
         on_progress: Progress | None = None,
         cancel: threading.Event | None = None,
-        **options: Any,
+        **options: Unpack[Keywords],
     ) -> Stream:
         """Like ``generate``. Checks its arguments at once, and computes only as it is read."""
-        generation = self._generation(prompt, options, on_progress, cancel)
+        sequence = self._sequence(prompt, options, on_progress, cancel)
 
         def step(stream: Stream) -> list[Piece]:
-            with self._model() as runner:
-                self._turns.claim(stream)
-                return generation.step(runner, self._drafter)
+            with self._model() as engine:
+                self._lock.claim(stream)
+                return engine.advance(sequence)
 
-        return Stream(generation, step)
+        return Stream(sequence, step)
 
-    def logits(self, token_ids: Sequence[int]) -> np.ndarray:
+    def logits(self, token_ids: abc.Sequence[int]) -> np.ndarray:
         """float32 ``[len(token_ids), vocabulary]``, computed afresh by the prefill model."""
         ids = self._fitting(self.encode(token_ids))
-        with self._model() as runner:
-            rows = runner.all_logits(ids)
-            first = next(rows)
-            logits = np.empty((len(ids), len(first)), np.float32)
-            logits[0] = first
-            for index, row in enumerate(rows, 1):
-                logits[index] = row
-            if not np.isfinite([logits.min(), logits.max()]).all():
-                runner.reset()
-                raise NumericalError("The model produced logits that are not finite.")
-        return logits
+        with self._model() as engine:
+            return engine.all_logits(ids)
 
     def prepare(self, prompt: Prompt | None = None) -> None:
         """Loads the compiled models that a reply to ``prompt``, or the next turn, will use.
 
         Meant for a background thread while the user types: it gives way to any other call.
         """
-        length = None if prompt is None else len(self.encode(prompt))
-        with self._model() as runner:
-            runner.prepare(length or len(runner.cache.tokens), self._turns.nobody_waits)
-            if self._drafter and self._turns.nobody_waits():
-                self._phrases()
+        length = 0 if prompt is None else len(self.encode(prompt))
+        with self._model() as engine:
+            engine.prepare(length, self._lock.nobody_waits)
 
     def compile_all(self) -> None:
-        """Compiles every shape into the disk cache. On an NPU, the constructor has done so."""
-        with self._model() as runner:
-            runner.stages.load_all()
+        """Compiles the model now. On an NPU, the constructor has done so."""
+        with self._model() as engine:
+            engine.executor.load()
 
     def kv_cache(self) -> list[KeyAndValue]:
         """Read-only copies of each layer's keys and values, as ``[1, heads, tokens, size]``."""
-        with self._model() as runner:
-            return contents_of(runner.cache)
+        with self._model() as engine:
+            return contents_of(engine.runner.cache.snapshot())
 
     def kv_layout(self) -> KVLayout:
         """How the cache lies in memory now, and what it costs."""
-        with self._model() as runner:
-            return layout_of(runner)
+        with self._model() as engine:
+            return layout_of(engine.executor, engine.runner.cache)
 
-    def save(self, path: str | Path, messages: Sequence[Message] | None = None) -> None:
+    def save(self, path: str | Path, messages: abc.Sequence[Message] | None = None) -> None:
         """Writes the cached tokens and their rows to one file, with ``messages`` if given."""
-        with self._model() as runner:
-            saving.save(path, messages, self._files, runner)
+        with self._model() as engine:
+            identity = identity_of(self._files, self._store, engine.executor)
+            saving.save(path, messages, identity, engine.runner)
 
     def restore(self, path: str | Path) -> saving.Restored:
         """Continues from a saved cache, if it fits this pipeline. A bad file changes nothing."""
-        with self._model() as runner:
-            return saving.restore(path, self._files, runner)
+        with self._model() as engine:
+            identity = identity_of(self._files, self._store, engine.executor)
+            return saving.restore(path, identity, engine.runner)
 
     def reset(self) -> None:
         """Forgets the cached tokens, and all else that was learned from them."""
-        with self._model() as runner:
-            runner.reset()
-            self._drafter = Drafter(self._phrases) if self._drafter else None
+        with self._model() as engine:
+            engine.reset()
 
     def close(self) -> None:
         """Frees the compiled models and the cache."""
-        with self._turns.take():
-            self._runner = self._drafter = None
+        with self._lock.take():
+            self._engine = None
             release_heap()
 
     def __enter__(self) -> Self:
@@ -199,20 +183,20 @@ class StaticLLMPipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _generation(
+    def _sequence(
         self,
         prompt: Prompt,
-        options: dict[str, Any],
+        options: Keywords,
         on_progress: Progress | None,
         cancel: threading.Event | None,
-    ) -> Generation:
+    ) -> Sequence:
         if not (on_progress is None or callable(on_progress)):
             raise InvalidInput("on_progress must be a function of (done, total).")
         if not (cancel is None or hasattr(cancel, "is_set")):
             raise InvalidInput("cancel must be a threading.Event.")
         request = self._requests.prepare(prompt, Options(**options))
         self._fitting(request.prompt_ids)
-        return Generation(request, on_progress, cancel)
+        return Sequence(request, self.max_context, on_progress, cancel)
 
     def _fitting(self, ids: list[int]) -> list[int]:
         if len(ids) > self.max_context:
@@ -220,14 +204,14 @@ class StaticLLMPipeline:
         return ids
 
     @contextmanager
-    def _model(self) -> Iterator[Runner]:
-        with self._turns.take():
-            if self._runner is None:
+    def _model(self) -> Iterator[Engine]:
+        with self._lock.take():
+            if self._engine is None:
                 raise PipelineError("This pipeline has been closed.")
-            if self._in_use:  # by this thread, since it has the turn
+            if self._in_use:  # by this thread, since it holds the lock
                 raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
             try:
                 self._in_use = True
-                yield self._runner
+                yield self._engine
             finally:
                 self._in_use = False

@@ -6,8 +6,8 @@ from typing import Any
 
 import openvino as ov
 
-from pipeline.runtime.memory import Memory
-from pipeline.runtime.npu import find_npu
+from pipeline.device.memory import Memory
+from pipeline.device.npu import find_npu
 
 
 def describe_machine() -> dict[str, Any]:

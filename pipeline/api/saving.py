@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.api import cache_file
-from pipeline.api.identity import difference, identity_of
+from pipeline.api.identity import Identity, difference
+from pipeline.device.kv_cache import LayerRows, Snapshot
+from pipeline.engine.runner import Runner
 from pipeline.errors import InvalidInput
+from pipeline.graph.static import Graphs
 from pipeline.reply import Message
-from pipeline.runtime.cache import KVCache
-from pipeline.runtime.runner import Runner
-from pipeline.sources import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -27,38 +27,52 @@ class Restored:
 
 
 def save(
-    path: str | Path, messages: Sequence[Message] | None, files: ModelFiles, runner: Runner
+    path: str | Path, messages: Sequence[Message] | None, identity: Identity, runner: Runner
 ) -> None:
     tensors = {} if messages is None else {"messages": _encoded(messages)}
     cache = runner.cache.snapshot()
     tensors["tokens"] = np.array(cache.tokens, np.int32)
-    tensors |= {tensor.name: rows for tensor, rows in zip(cache.tensors, cache.arrays, strict=True)}
+    for layer in cache.layers:
+        tensors |= zip((tensor.name for tensor in layer.tensors), layer.arrays, strict=True)
     metadata = {
-        "identity": json.dumps(identity_of(files, runner)),
+        "identity": json.dumps(identity),
         "long_rope": json.dumps(cache.long_rope),
     }
     cache_file.write(path, metadata, tensors)
 
 
-def restore(path: str | Path, files: ModelFiles, runner: Runner) -> Restored:
+def restore(path: str | Path, identity: Identity, runner: Runner) -> Restored:
     metadata, tensors = cache_file.read(path)
-    identity, limit = identity_of(files, runner), runner.shapes.max_context
+    limit = runner.executor.shapes.max_context
     try:
         tokens = [int(token) for token in tensors["tokens"].tolist()]
         messages = json.loads(tensors["messages"].tobytes()) if "messages" in tensors else None
         reason = difference(json.loads(metadata["identity"]), identity)
         long_rope = metadata["long_rope"] == "true"
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise cache_file.damaged(path) from error
     if reason is None and len(tokens) > limit:
         reason = f"it holds {len(tokens):,} tokens, and max_context is {limit:,}"
     if reason is None:
-        layout = runner.graphs.cache_tensors
-        found = {name: (array.shape, array.dtype.name) for name, array in tensors.items()}
-        if any(found.get(t.name) != (t.shape(len(tokens)), t.dtype) for t in layout):
+        if (layers := _layers(runner.executor.graphs, tensors, len(tokens))) is None:
             raise cache_file.damaged(path)
-        runner.adopt(KVCache(layout, [tensors[t.name] for t in layout], tokens, long_rope))
+        runner.adopt(Snapshot(layers, tokens, long_rope))
     return Restored(tokens, messages, reason is None, reason)
+
+
+def _layers(graphs: Graphs, saved: cache_file.Tensors, length: int) -> list[LayerRows] | None:
+    """None if rows are missing. A layer with a sliding window may have only its last ones."""
+    found = {name: (array.shape, array.dtype.name) for name, array in saved.items()}
+    layers = []
+    for index, layer in enumerate(graphs.geometry.layers):
+        tensors = graphs.layer_tensors(index)
+        key = saved.get(tensors[0].name)
+        count = 0 if key is None else key.nbytes // tensors[0].bytes_per_token
+        if count > length or any(found.get(t.name) != (t.shape(count), t.dtype) for t in tensors):
+            return None
+        arrays = [saved[tensor.name] for tensor in tensors]
+        layers.append(LayerRows(tensors, layer.sliding_window, length - count, arrays))
+    return layers if all(layer.resumes_at(length) for layer in layers) else None
 
 
 def _encoded(messages: Sequence[Message]) -> np.ndarray:

@@ -4,15 +4,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-from pipeline.decoding.loop import Generation
+from pipeline.engine.sequence import Sequence
 from pipeline.reply import Piece, Reply
 
 
 class Stream:
     """Yields a ``Piece`` for each token. It may be dropped at any point."""
 
-    def __init__(self, generation: Generation, step: Callable[["Stream"], list[Piece]]) -> None:
-        self._generation = generation
+    def __init__(self, sequence: Sequence, step: Callable[["Stream"], list[Piece]]) -> None:
+        self._sequence = sequence
         self._step = step
         self._pending: deque[Piece] = deque()
         self._closed = False
@@ -20,7 +20,7 @@ class Stream:
     @property
     def reply(self) -> Reply | None:
         """The whole reply, once the last token has been computed."""
-        return self._generation.reply
+        return self._sequence.reply
 
     @property
     def running(self) -> bool:

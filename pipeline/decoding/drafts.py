@@ -4,7 +4,7 @@ from bisect import bisect
 from collections.abc import Callable
 
 from pipeline.decoding.phrases import Guess, Phrases
-from pipeline.runtime.cache import shared_length
+from pipeline.device.kv_cache import shared_length
 
 _ORDERS = (6, 3, 2, 1)
 # Matches of at least this many tokens, and how often the token after one is right at first.

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from pipeline.errors import InvalidInput
 from pipeline.text.tools import Tool, checked_tools
@@ -27,6 +27,29 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, MAX_LOGPROBS),
 }
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+class Keywords(TypedDict, total=False):
+    """The options as a caller may give them. ``Options`` has their checked form."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: Sequence[str]
+    ignore_eos: bool
+    logprobs: int | None
+    tools: list[Tool] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    json_schema: Mapping[str, Any] | None
+    template_args: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,10 +55,7 @@ class Sampler:
         logits = logits[: len(self._scores.values)]
         best = int(logits.argmax())  # the first NaN, if there is one
         if not (math.isfinite(logits[best]) and math.isfinite(logits.min())):
-            raise NumericalError(
-                "The model produced logits that are not finite. Its weights may be damaged, or "
-                "overflow on this device. Try other weights or another device."
-            )
+            raise NumericalError
         seed = self._seeds.getrandbits(64)  # one per token, however the token is then chosen
         forced = self.forced()
         token = forced[0] if forced else self._choose(logits, best, seed)

@@ -1,124 +1,212 @@
-"""Attention over a fixed window, in plain operations. The host owns the cache and the mask."""
+"""Attention in plain operations: inline over a fixed window, or as a call-out over cache blocks.
 
+The host owns the cache and the mask in both forms.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.config import CacheType
 from pipeline.graph.nodes import floats, parameter, reshape, result
 from pipeline.graph.spec import (
     INT8_LARGEST,
     INT8_LEAST_SCALE,
     CacheTensor,
-    CacheType,
     GraphForm,
     Layer,
+    attended_name,
     cache_tensors,
     key_rotation,
     mask_name,
+    call_out_names,
 )
+
+# The running state of an online softmax, for each query: the weighted sum of values, the sum of
+# the weights, and the power of two by which both have been divided.
+_STATE = ("mixed", "total", "exponent")
+# Of a block that is wholly masked. Far below any score, and far above the mask.
+LEAST_EXPONENT = -(2.0**20)
+# A span's query is scaled by this too, so that its scores are exponents of two. Taking a whole
+# number off them then needs no product, which one kernel might round and another might not.
+SCORE_UNIT = math.log2(math.e)
+
+_F32_BITS = 24
+_HALVINGS = np.append(0.5 ** np.arange(100), 0)  # stops short of the slow subnormal numbers
 
 
 @dataclass(frozen=True)
-class AttentionInputs:
-    """One layer's activations, each in the order rows, heads, size, with RoPE applied."""
+class SpanShape:
+    """One compiled attention model, which takes ``rows`` queries through ``blocks`` blocks."""
 
-    query: ov.Output
-    key: ov.Output
-    value: ov.Output
-    scale: float
-    soft_cap: float | None
+    rows: int
+    blocks: int
+    masked: bool
+    continues: bool  # it takes the state that the blocks before these have left
+    ends: bool  # it gives the result, instead of a state
+    # OpenVINO's code generator makes one loop of a block, so no f32 copy leaves a core's cache.
+    fused: bool
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return {"SNIPPETS_MODE": "IGNORE_CALLBACK"} if self.fused else {}
 
 
 class AttentionBuilder:
-    """Builds each layer's attention, and collects the outputs that carry new cache rows."""
+    """Builds each layer's attention, and collects the outputs that the host reads."""
 
-    def __init__(self, form: GraphForm, kv: CacheType, positions: ov.Node) -> None:
+    def __init__(self, form: GraphForm, kv: CacheType) -> None:
         self._form = form
         self._kv = kv
-        self._positions = positions
         self._masks: dict[int, ov.Node] = {}
-        self.results: list[ov.Node] = []
+        self.results: list[list[ov.Node]] = []  # for each layer
 
-    def build(self, index: int, layer: Layer, inputs: AttentionInputs) -> ov.Node:
-        """Returns ``[1, rows, heads, value_size]``."""
-        query = _by_head(inputs.query, layer.heads, layer.key_size)
-        key = _by_head(inputs.key, layer.kv_heads, layer.key_size)
-        value = _by_head(inputs.value, layer.kv_heads, layer.value_size)
-        query = ops.multiply(query, floats(inputs.scale))
-        # Heads that share a key become extra rows, so the cache is never broadcast.
-        query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
-
-        tensors = cache_tensors(index, layer, self._form, self._kv)
+    def build(self, index: int, layer: Layer, inputs: list[ov.Output]) -> ov.Node:
+        """From query, key and value, with RoPE applied, to ``[1, rows, heads, value_size]``."""
+        query = _by_head(inputs[0], layer.heads, layer.key_size)
+        key = _by_head(inputs[1], layer.kv_heads, layer.key_size)
+        value = _by_head(inputs[2], layer.kv_heads, layer.value_size)
+        new_rows = [key, value]
         if self._kv == "int8":
             rotation = floats(key_rotation(layer.key_size))
-            query = ops.matmul(query, rotation, False, False)
-            keys = self._quantised(tensors[0], tensors[2], ops.matmul(key, rotation, False, False))
-            values = self._quantised(tensors[1], tensors[3], value)
-        else:
-            keys, values = self._rounded(tensors[0], key), self._rounded(tensors[1], value)
+            query, key = (ops.matmul(rows, rotation, False, False) for rows in (query, key))
+            (key, key_scale), (value, value_scale) = _quantise(key), _quantise(value)
+            new_rows = [key, value, key_scale, value_scale]
+        tensors = cache_tensors(index, layer, self._form, self._kv)
+        attend = self._call_out if self._form.call_out else self._inline
+        return attend(index, layer, query, dict(zip(tensors, new_rows, strict=True)))
 
-        parts = zip(_split(query, tensors[0].parts), keys, values, strict=True)
-        mixed = ops.concat([self._attend(layer, inputs.soft_cap, *part) for part in parts], 1)
-        return ops.transpose(reshape(mixed, 1, layer.heads, -1, layer.value_size), [0, 2, 1, 3])
-
-    def _attend(
-        self, layer: Layer, soft_cap: float | None, query: ov.Output, keys: ov.Node, values: ov.Node
+    def _call_out(
+        self, index: int, layer: Layer, query: ov.Node, new_rows: dict[CacheTensor, ov.Node]
     ) -> ov.Node:
-        scores = ops.matmul(query, keys, False, not self._form.transposed_keys)
-        if soft_cap:
-            scores = ops.tanh(ops.multiply(scores, floats(1 / soft_cap)))
-            scores = ops.multiply(scores, floats(soft_cap))
-        # One mask serves every head. With the heads first, the CPU plugin cannot fuse all of this
-        # into one kernel, which is up to twice as slow for few rows. A 0 keeps the number of slots.
-        kv_heads, group = query.get_partial_shape()[1].get_length(), layer.heads // layer.kv_heads
-        by_head = [kv_heads * group, 1] if self._form.scatter else [1, kv_heads * group]
-        scores = ops.reshape(scores, [*by_head, -1, 0], special_zero=True)
-        weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
-        weights = ops.reshape(weights, [1, kv_heads, -1, 0], special_zero=True)
-        return ops.matmul(weights, values, False, self._form.transposed_values)
+        """Leaves a gap in the graph. New rows go out as f32, keys beside values."""
+        flat = [reshape(_by_row(rows), 1, -1, t.heads * t.size) for t, rows in new_rows.items()]
+        outputs = [query, *(ops.concat(flat[n : n + 2], 2) for n in range(0, len(flat), 2))]
+        names = call_out_names(index, self._kv)
+        self.results.append([result(*pair) for pair in zip(names, outputs, strict=True)])
+        attended = parameter(attended_name(index), [1, -1, layer.heads * layer.value_size], "f4")
+        return reshape(attended, 1, -1, layer.heads, layer.value_size)
 
-    def _rounded(self, tensor: CacheTensor, rows: ov.Node) -> list[ov.Node]:
-        """Each part of an fp16 cache, with the new rows."""
-        rows = rows if self._form.half_precision else _round_to_fp16(rows)
-        return self._joined(tensor, self._exchange(tensor, rows), rows)
-
-    def _quantised(self, tensor: CacheTensor, scales: CacheTensor, rows: ov.Node) -> list[ov.Node]:
-        """Each part of an int8 cache, scaled back as it is expanded, with the new rows."""
-        whole, scale = _quantise(rows)
-        per_token = (1, -1) if tensor.transposed else (-1, 1)
-        past = [
-            ops.multiply(part, reshape(factors, 1, tensor.heads // tensor.parts, *per_token))
-            for part, factors in zip(
-                self._exchange(tensor, whole), self._exchange(scales, scale), strict=True
-            )
-        ]
-        return self._joined(tensor, past, ops.multiply(whole, scale))
-
-    def _exchange(self, tensor: CacheTensor, rows: ov.Node) -> list[ov.Node]:
-        """Gives the host the new rows as an output, and takes the cached ones as inputs."""
-        stored = ops.convert(_laid_out(tensor, rows), np.dtype(tensor.dtype))
-        self.results.append(result(tensor.output_name, stored))
-        shape = tensor.input_shape(-1)
-        return [
-            ops.convert(parameter(name, shape, tensor.dtype), "f32") for name in tensor.input_names
-        ]
-
-    def _joined(self, tensor: CacheTensor, past: list[ov.Node], rows: ov.Node) -> list[ov.Node]:
-        axis = tensor.token_axis
-        parts = zip(past, _split(_laid_out(tensor, rows), tensor.parts), strict=True)
-        if self._form.scatter:
-            return [
-                ops.scatter_update(old, self._positions, new, np.int32(axis)) for old, new in parts
+    def _inline(
+        self, index: int, layer: Layer, query: ov.Node, new_rows: dict[CacheTensor, ov.Node]
+    ) -> ov.Node:
+        """Attends to the window and to the new rows, which follow it."""
+        tensors = list(new_rows)
+        new = [_laid_out(tensor, rows) for tensor, rows in new_rows.items()]
+        self.results.append(
+            [
+                result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype)))
+                for tensor, rows in zip(tensors, new, strict=True)
             ]
-        return [ops.concat([old, new], axis) for old, new in parts]
+        )
+        past = [ops.convert(parameter(t.name, t.shape(-1), t.dtype), "f32") for t in tensors]
+        pairs = zip(_dequantised(tensors, past), _dequantised(tensors, new), tensors, strict=False)
+        keys, values = (ops.concat([old, rows], tensor.token_axis) for old, rows, tensor in pairs)
+
+        # Heads that share a key become extra rows, so the cache is never broadcast.
+        query = reshape(
+            ops.multiply(query, floats(layer.scale)), 1, layer.kv_heads, -1, layer.key_size
+        )
+        scores = _scores(layer, self._form, query, keys)
+        # One mask serves every head. A 0 keeps the number of slots.
+        scores = ops.reshape(scores, [1, layer.heads, -1, 0], special_zero=True)
+        weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
+        weights = ops.reshape(weights, [1, layer.kv_heads, -1, 0], special_zero=True)
+        mixed = ops.matmul(weights, values, False, self._form.transposed_values)
+        return _by_row(reshape(mixed, 1, layer.heads, -1, layer.value_size))
 
     def _mask(self, layer: Layer) -> ov.Node:
         window = layer.sliding_window
         if window not in self._masks:
             self._masks[window] = parameter(mask_name(window), [1, 1, -1, -1], np.float32)
         return self._masks[window]
+
+
+def span_model(
+    layer: Layer, form: GraphForm, kv: CacheType, block_size: int, shape: SpanShape
+) -> ov.Model:
+    """What a call-out runs. Its inputs are the cache tensors, the query, the state and the mask.
+
+    Every block gets a softmax of its own, and the blocks are summed in order, each scaled by a
+    power of two. That scaling is exact, so the result does not depend on how a sequence's blocks
+    are divided among calls, nor on masked blocks at either end.
+    """
+    tensors = cache_tensors(0, layer, form, kv)
+    inputs: list[ov.Node] = []
+
+    def given(name: str, dtype: str, *dimensions: int) -> ov.Node:
+        inputs.append(parameter(name, dimensions, dtype))
+        return inputs[-1] if dtype == "float32" else ops.convert(inputs[-1], "f32")
+
+    stored = [given(t.role, t.dtype, *t.shape(block_size, shape.blocks)) for t in tensors]
+    keys, values = _dequantised(tensors, stored)
+    # Heads that share a key become extra rows, so the cache is never broadcast.
+    queries = layer.heads // layer.kv_heads * shape.rows
+    query = given("query", "float32", 1, layer.kv_heads, queries, layer.key_size)
+    sizes = zip(_STATE, (layer.value_size, 1, 1), strict=True) if shape.continues else ()
+    earlier = [given(name, "float32", 1, layer.kv_heads, queries, size) for name, size in sizes]
+
+    scores = _scores(layer, form, query, keys)
+    if shape.masked:
+        scores = ops.add(scores, given("mask", "float32", shape.blocks, 1, queries, block_size))
+    block_axis, slot_axis = 0, np.int32(3)
+    top = ops.reduce_max(scores, slot_axis, True)
+    # Weights are whole numbers, so small that f32 sums a block's exactly, in any order.
+    headroom = floats(_F32_BITS - math.log2(block_size))
+    exponent = ops.maximum(ops.subtract(ops.ceiling(top), headroom), floats(LEAST_EXPONENT))
+    weights = ops.exp(ops.multiply(ops.subtract(scores, exponent), floats(math.log(2))))
+    weights = ops.round(weights, "half_to_even")
+    mixed = ops.matmul(weights, values, False, form.transposed_values)
+    state = [mixed, ops.reduce_sum(weights, slot_axis, True), exponent]
+
+    if shape.blocks > 1:
+        if earlier:
+            state = [
+                ops.concat(list(pair), block_axis) for pair in zip(earlier, state, strict=True)
+            ]
+        top = ops.reduce_max(state[2], np.int32(block_axis), True)
+        state = [
+            *(ops.reduce_sum(x, np.int32(block_axis), True) for x in _rescaled(state, top)),
+            top,
+        ]
+    elif earlier:
+        top = ops.maximum(earlier[2], exponent)
+        state = [*map(ops.add, _rescaled(earlier, top), _rescaled(state, top)), top]
+    return ov.Model(
+        [ops.multiply(state[0], ops.divide(floats(1), state[1]))] if shape.ends else state,
+        inputs,
+        "attention",
+    )
+
+
+def _rescaled(state: list[ov.Node], top: ov.Node) -> list[ov.Node]:
+    """A state's two sums, for the larger exponent ``top``."""
+    *sums, exponent = state
+    gaps = ops.minimum(ops.subtract(top, exponent), floats(len(_HALVINGS) - 1))
+    factors = ops.gather(floats(_HALVINGS), ops.convert(gaps, "i32"), np.int32(0))
+    return [ops.multiply(value, factors) for value in sums]
+
+
+def _scores(layer: Layer, form: GraphForm, query: ov.Node, keys: ov.Node) -> ov.Node:
+    scores = ops.matmul(query, keys, False, not form.transposed_keys)
+    if layer.soft_cap:
+        cap = layer.soft_cap * (SCORE_UNIT if form.call_out else 1)
+        scores = ops.multiply(ops.tanh(ops.multiply(scores, floats(1 / cap))), floats(cap))
+    return scores
+
+
+def _dequantised(tensors: list[CacheTensor], rows: list[ov.Node]) -> list[ov.Node]:
+    """Keys and values, from f32 copies of a layer's cache tensors."""
+    if len(rows) == 2:
+        return rows
+    # A scale is stored as [blocks, heads, 1, tokens]. A 0 keeps a dimension.
+    return [
+        ops.multiply(whole, scale if tensor.transposed else ops.reshape(scale, [0, 0, -1, 1], True))
+        for tensor, whole, scale in zip(tensors, rows, rows[2:], strict=False)
+    ]
 
 
 def _by_head(flat: ov.Output, heads: int, size: int) -> ov.Node:
@@ -129,24 +217,12 @@ def _by_head(flat: ov.Output, heads: int, size: int) -> ov.Node:
     return ops.transpose(split, [0, 2, 1, 3])
 
 
+def _by_row(by_head: ov.Node) -> ov.Node:
+    return ops.transpose(by_head, [0, 2, 1, 3])
+
+
 def _laid_out(tensor: CacheTensor, rows: ov.Node) -> ov.Node:
     return ops.transpose(rows, [0, 1, 3, 2]) if tensor.transposed else rows
-
-
-def _split(value: ov.Node, parts: int) -> list[ov.Output]:
-    return (ops.split(value, np.int32(1), parts) if parts > 1 else value).outputs()
-
-
-def _round_to_fp16(value: ov.Node) -> ov.Node:
-    """Gives new rows the values that they will have once they are cached.
-
-    The CPU plugin removes a conversion to fp16 and back, so this adds and removes a multiple that
-    pushes all but 11 bits out of an f32, then rounds to the spacing of fp16's subnormal numbers.
-    """
-    larger = ops.add(ops.multiply(value, floats(2**13)), value)
-    top_bits = ops.subtract(ops.multiply(larger, floats(2.0**-13)), value)  # times 2**-13
-    units = ops.round(ops.multiply(top_bits, floats(2.0**37)), "half_to_even")
-    return ops.multiply(units, floats(2.0**-24))
 
 
 def _quantise(value: ov.Node) -> tuple[ov.Node, ov.Node]:

@@ -1,4 +1,4 @@
-"""Runs int8 projections in integer arithmetic, which is exact in any order and at any row count.
+"""Runs int8 projections in integer arithmetic, on a CPU whose plugin would use floating point.
 
 Each token is scaled to 14 bits and split into two 7-bit digits, which become two pixels of a 1x1
 convolution: the one operation that the CPU plugin runs at full int8 speed on plain AVX2.
@@ -12,20 +12,20 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.graph.nodes import floats, redirect, reshape
+from pipeline.graph.spec import WeightFormat
 from pipeline.graph.weights import Projection
 
-_FORMATS = ("int8 symmetric per channel", "int8 asymmetric per channel")
+INT8_FORMATS = tuple(WeightFormat("int8", True, symmetric) for symmetric in (True, False))
 _BASE = 128
 _OFFSET = _BASE // 2  # the kernel takes unsigned bytes, so this digit stands for zero
 _ZERO = _OFFSET * _BASE + _OFFSET
 _LARGEST = _BASE**2 - 1 - _ZERO
 
 
-def qualifies(projection: Projection) -> bool:
+def _qualifies(projection: Projection) -> bool:
     node = projection.node
     return (
-        projection.format in _FORMATS
-        and projection.scale is not None
+        projection.scale is not None
         and projection.scale.shape[1 if node.get_transpose_b() else 0] == 1
         and not node.get_transpose_a()
         and node.get_input_partial_shape(0).rank.get_length() in (2, 3)
@@ -35,7 +35,7 @@ def qualifies(projection: Projection) -> bool:
 def use_integer_arithmetic(projections: list[Projection]) -> None:
     """Rewrites the projections that qualify, and fuses those that read the same activation."""
     by_activation = defaultdict(list)
-    for projection in filter(qualifies, projections):
+    for projection in filter(_qualifies, projections):
         by_activation[projection.node.input_value(0)].append(projection)
     for group in by_activation.values():
         activation = group[0].node.input_value(0)
@@ -53,7 +53,7 @@ def use_integer_arithmetic(projections: list[Projection]) -> None:
 def decompress_after_lookup(tables: list[Projection]) -> None:
     """In a graph with integer arithmetic, the plugin would expand whole embeddings to f32."""
     for table in tables:
-        if table.format in _FORMATS and table.scale is not None and table.scale.shape[1] == 1:
+        if table.format in INT8_FORMATS and table.scale is not None and table.scale.shape[1] == 1:
             lookup = table.node.input_values()[1:]
             rows, scales, zero_points = (
                 ops.convert(ops.gather(part, *lookup), "f32")

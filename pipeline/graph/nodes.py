@@ -7,6 +7,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.errors import UnsupportedModel
+
 
 def floats(value: Any) -> ov.Node:
     return ops.constant(np.asarray(value, np.float32))
@@ -86,3 +88,12 @@ def model_of(results: list[ov.Node], name: str) -> ov.Model:
     """A model with whichever parameters its results need."""
     parameters = of_type(upstream(results), "Parameter")
     return ov.Model(results, sorted(parameters, key=ov.Node.get_friendly_name), name)
+
+
+def check_fixed(model: ov.Model) -> None:
+    for node in model.get_ordered_ops() if model.is_dynamic() else ():
+        if any(output.get_partial_shape().is_dynamic for output in node.outputs()):
+            raise UnsupportedModel(
+                f"The model leaves a dimension open, at {node.get_type_name()} "
+                f"'{node.get_friendly_name()}'."
+            )

@@ -25,7 +25,6 @@ class Attention:
     node: ov.Node  # its first inputs are query, key and value
     output: ov.Node  # the reshape that splits its result into heads
     layer: Layer
-    scale: float
 
 
 def normalise(model: ov.Model, max_positions: int) -> list[Attention]:
@@ -81,5 +80,6 @@ def _read(node: ov.Node, window: int, max_positions: int) -> Attention:
     outputs = consumers(node)
     if width.is_dynamic or [output.get_type_name() for output in outputs] != ["Reshape"]:
         raise UnsupportedModel("The number of the model's attention heads is left open.")
-    layer = Layer(width.get_length() // key_size, kv_heads, key_size, value_size, window)
-    return Attention(node, outputs[0], layer, float(np.ravel(scale)[0]))
+    heads = width.get_length() // key_size
+    layer = Layer(heads, kv_heads, key_size, value_size, window, float(np.ravel(scale)[0]))
+    return Attention(node, outputs[0], layer)

@@ -1,18 +1,21 @@
 """Turns an exported model into a body and an output head, with rows and window left to pin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.config import CacheType
 from pipeline.errors import UnsupportedModel
 from pipeline.graph import integer
-from pipeline.graph.attention import AttentionBuilder, AttentionInputs
+from pipeline.graph.attention import AttentionBuilder
 from pipeline.graph.half import keep_in_range
 from pipeline.graph.nodes import (
     consumers,
+    floats,
     model_of,
     of_type,
     parameter,
@@ -23,30 +26,31 @@ from pipeline.graph.nodes import (
 )
 from pipeline.graph.normalise import EXPORT_AGAIN, Attention, normalise
 from pipeline.graph.rope import follow_length
+from pipeline.graph.rope_tables import take_rope_tables_from_host
+from pipeline.graph.segments import cut
 from pipeline.graph.spec import (
     HIDDEN,
     LENGTH,
     LOGITS,
     POSITIONS,
     TOKENS,
-    CacheType,
     Geometry,
     GraphForm,
-    Wave,
+    RopeTable,
 )
-from pipeline.graph.waves import take_waves_from_host
-from pipeline.graph.weights import Projection, find_projections, find_tables
+from pipeline.graph.weights import Projection, decompressed, find_projections, find_tables
 from pipeline.graph.wide import split_wide
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18
+_HOST_INPUTS = ("past.", "mask.", "attended.")
 _SCALE_FACTOR = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _LEAST_SCALE_FACTOR = 8.0  # what the exporter records; older IRs have none
 
 
 @dataclass(frozen=True)
 class Rewritten:
-    body: ov.Model
+    body: list[ov.Model]  # the whole of it, or its segments
     head: ov.Model
     geometry: Geometry
 
@@ -59,42 +63,67 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
     logits = result(LOGITS, model.get_results()[0].input_value(0))
     projections = find_projections(model.get_ordered_ops())
 
-    builder = AttentionBuilder(form, kv, _replace_inputs(model))
-    for index, attention in enumerate(attentions):
-        # Fused attention has no soft cap, so the export loses it.
-        soft_cap = config.get("attn_logit_softcapping")
-        query, key, value = attention.node.input_values()[:3]
-        inputs = AttentionInputs(query, key, value, attention.scale, soft_cap)
-        redirect(attention.output, builder.build(index, attention.layer, inputs))
+    positions, builder = _replace_inputs(model), AttentionBuilder(form, kv)
+    # Fused attention has no soft cap, so the export loses it.
+    soft_cap = config.get("attn_logit_softcapping")
+    layers = tuple(replace(attention.layer, soft_cap=soft_cap) for attention in attentions)
+    for index, (attention, layer) in enumerate(zip(attentions, layers, strict=True)):
+        redirect(attention.output, builder.build(index, layer, attention.node.input_values()[:3]))
 
     hidden, head_projection, hidden_size = _cut_off_head(logits)
     projections = [p for p in projections if p.node.get_name() != head_projection.node.get_name()]
-    outputs = [hidden, *builder.results]
+    outputs = [hidden, *chain.from_iterable(builder.results)]
     rope_switch = follow_length(outputs, max_positions)
-    _check_nothing_is_left(outputs)
-    waves: tuple[Wave, ...] = ()
+    nodes = list(upstream(outputs))
+    _check_nothing_is_left(nodes)
+    rope_tables: tuple[RopeTable, ...] = ()
     if form.half_precision:
-        waves = take_waves_from_host(outputs, rope_switch, max_positions)
+        rope_tables = take_rope_tables_from_host(outputs, rope_switch, max_positions)
         keep_in_range(outputs, _scale_factor(model))
     geometry = Geometry(
-        layers=tuple(attention.layer for attention in attentions),
+        layers=layers,
         hidden_size=hidden_size,
         max_positions=_trusted_positions(config, attentions, rope_switch, max_positions),
         rope_switch=rope_switch,
         weight_formats=tuple(sorted({projection.format for projection in projections})),
-        integer_projections=form.integer_projections and all(map(integer.qualifies, projections)),
         weight_bytes=sum(projection.stored.get_byte_size() for projection in projections),
-        has_experts=bool(of_type(upstream(outputs), "TopK")),
-        waves=waves,
+        has_experts=bool(of_type(nodes, "TopK")),
+        rope_tables=rope_tables,
     )
-    if form.scatter:  # the form that is meant to be the same at any row count
-        split_wide(projections)
-    if form.integer_projections:
-        integer.use_integer_arithmetic([*projections, head_projection])
-        integer.decompress_after_lookup(find_tables(list(upstream([hidden]))))
+    head = model_of([logits], "head")
+    if not form.call_out:
+        return Rewritten([model_of(outputs, "body")], head, geometry)
+    _fit_to_kernels(projections, nodes, form)
+    return Rewritten(cut([*builder.results, [hidden]], positions), head, geometry)
 
-    body, head = model_of(outputs, "body"), model_of([logits], "head")
-    return Rewritten(body, head, geometry)
+
+def _fit_to_kernels(projections: list[Projection], nodes: list[ov.Node], form: GraphForm) -> None:
+    """Writes each projection so that the CPU runs it quickly, and alike at any row count."""
+    in_integers = [p for p in projections if p.format in form.integer_formats]
+    others = [p for p in projections if p.format not in form.integer_formats]
+    if in_integers:
+        integer.use_integer_arithmetic(in_integers)
+        integer.decompress_after_lookup(find_tables(nodes))
+    for projection in others:
+        if projection.is_plain_matrix:
+            weights = decompressed(projection.stored, projection.scale, projection.zero_point)
+            projection.node.input(1).replace_source_output(weights.output(0))
+    if form.dynamic_quantisation:
+        _keep_nan([projection for projection in others if projection.format.quantised])
+    else:
+        split_wide(others)
+
+
+def _keep_nan(projections: list[Projection]) -> None:
+    """Rounding to 8 bits loses a NaN but not an infinity, and on x86 ``min(NaN, inf)`` is one.
+
+    An activation that several projections read comes from the residual stream, which keeps a NaN.
+    """
+    for projection in projections:
+        activation = projection.node.input_value(0)
+        if len(activation.get_target_inputs()) == 1:
+            guarded = ops.minimum(activation, floats(np.inf))
+            projection.node.input(0).replace_source_output(guarded.output(0))
 
 
 def _replace_inputs(model: ov.Model) -> ov.Node:
@@ -125,14 +154,14 @@ def _cut_off_head(logits: ov.Node) -> tuple[ov.Node, Projection, int]:
     return hidden, projections[0], size
 
 
-def _check_nothing_is_left(outputs: list[ov.Node]) -> None:
-    for node in upstream(outputs):
+def _check_nothing_is_left(nodes: list[ov.Node]) -> None:
+    for node in nodes:
         kind, name = node.get_type_name(), node.get_friendly_name()
         if kind.startswith("Paged") or kind in ("ReadValue", "Loop", "TensorIterator"):
             raise UnsupportedModel(f"The model has recurrent state ({kind}).")
         if kind == "CumSum":
             raise UnsupportedModel(f"The model counts along the sequence ({name}).")
-        ours = name in (TOKENS, POSITIONS, LENGTH) or name.startswith(("past.", "mask."))
+        ours = name in (TOKENS, POSITIONS, LENGTH) or name.startswith(_HOST_INPUTS)
         if kind == "Parameter" and not ours:
             raise UnsupportedModel(f"The model reads '{name}' outside its attention.")
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-CacheType = Literal["fp16", "int8"]
+from pipeline.config import CacheType
 
 TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hidden", "logits"
 
@@ -14,23 +14,36 @@ TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hi
 # so that no device divides by zero.
 INT8_LARGEST, INT8_LEAST_SCALE = 127, 2.0**-14
 
-# A device that computes in f32 expands a layer's cache in parts of this many channels, so that
-# each is still in the CPU's cache when it is read.
-_PART_CHANNELS = 512
+
+@dataclass(frozen=True, order=True)
+class WeightFormat:
+    dtype: str  # "int4", "int8", "fp16", "fp32", or OpenVINO's name for any other
+    quantised: bool = False
+    symmetric: bool = True
+    group: int = 0  # the weights that share a scale; 0: all those of an output channel
+
+    def __str__(self) -> str:
+        if not self.quantised:
+            return self.dtype
+        grouping = f"in groups of {self.group}" if self.group else "per channel"
+        return f"{self.dtype} {'symmetric' if self.symmetric else 'asymmetric'} {grouping}"
 
 
 @dataclass(frozen=True)
 class GraphForm:
     """How a device wants attention and the projections written."""
 
-    # True: new rows are written to their slots, so every sum runs in one order whatever the
-    # split into calls. False: they are appended behind the window.
-    scatter: bool
+    # True: the graph leaves attention to the host, which runs it over the blocks in use.
+    # False: the graph holds attention over a fixed window.
+    call_out: bool
     transposed_keys: bool
     transposed_values: bool
-    integer_projections: bool
     half_precision: bool  # the device computes in fp16
     masked_score: float
+    # Formats that the plugin would multiply in floating point, and that we run in integers.
+    integer_formats: tuple[WeightFormat, ...] = ()
+    # The plugin rounds the activations of quantised projections to 8 bits, for its VNNI kernels.
+    dynamic_quantisation: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,11 +53,13 @@ class Layer:
     key_size: int
     value_size: int
     sliding_window: int  # 0: attends to everything
+    scale: float  # on the attention scores
+    soft_cap: float | None = None  # on them too
 
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """A cache input of the graph, ``[1, heads, tokens, size]`` or with the last two swapped."""
+    """A layer's cached rows, ``[blocks, heads, tokens, size]`` or with the last two swapped."""
 
     layer: int
     role: str  # "key", "value", "key_scale" or "value_scale"
@@ -52,21 +67,14 @@ class CacheTensor:
     size: int
     dtype: str
     transposed: bool
-    parts: int = 1  # the graph reads it as this many inputs, each a run of heads
 
     @property
     def name(self) -> str:
         return f"past.{self.layer}.{self.role}"
 
     @property
-    def input_names(self) -> list[str]:
-        if self.parts == 1:
-            return [self.name]
-        return [f"{self.name}.{part}" for part in range(self.parts)]
-
-    @property
     def output_name(self) -> str:
-        """The output that holds a call's new rows, in the same layout."""
+        """The output that holds a call's new rows."""
         return f"new.{self.layer}.{self.role}"
 
     @property
@@ -77,32 +85,43 @@ class CacheTensor:
     def bytes_per_token(self) -> int:
         return self.heads * self.size * np.dtype(self.dtype).itemsize
 
-    def shape(self, tokens: int) -> tuple[int, ...]:
+    def shape(self, tokens: int, blocks: int = 1) -> tuple[int, ...]:
         last = (self.size, tokens) if self.transposed else (tokens, self.size)
-        return (1, self.heads, *last)
+        return (blocks, self.heads, *last)
 
-    def input_shape(self, tokens: int) -> tuple[int, ...]:
-        return (1, self.heads // self.parts, *self.shape(tokens)[2:])
+    def by_token(self, array: np.ndarray) -> np.ndarray:
+        """A view of ``array`` as ``[blocks, heads, tokens, size]``."""
+        return array.swapaxes(self.token_axis, 2)
 
 
 def cache_tensors(index: int, layer: Layer, form: GraphForm, kv: CacheType) -> list[CacheTensor]:
     """A layer's key and value, followed by their scales in an int8 cache."""
-    dtype = "float16" if kv == "fp16" else "int8"
-    heads = layer.kv_heads
-    most = heads if form.half_precision else max(1, _PART_CHANNELS // layer.key_size)
-    parts = next(n for n in range(1, heads + 1) if heads % n == 0 and heads // n <= most)
+    dtype, heads = "float16" if kv == "fp16" else "int8", layer.kv_heads
     tensors = [
-        CacheTensor(index, "key", heads, layer.key_size, dtype, form.transposed_keys, parts),
-        CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values, parts),
+        CacheTensor(index, "key", heads, layer.key_size, dtype, form.transposed_keys),
+        CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values),
     ]
     if kv == "int8":
         roles = ("key_scale", "value_scale")
-        tensors += [CacheTensor(index, role, heads, 1, "float32", True, parts) for role in roles]
+        tensors += [CacheTensor(index, role, heads, 1, "float32", True) for role in roles]
     return tensors
 
 
 def mask_name(sliding_window: int) -> str:
     return f"mask.{sliding_window}"
+
+
+def call_out_names(layer: int, kv: CacheType) -> list[str]:
+    """The outputs that a call-out reads: the query, keys with values, and their scales if any.
+
+    The first is ``[1, heads, rows, key_size]``, and the others are ``[1, rows, width]``.
+    """
+    return [f"{name}.{layer}" for name in ("query", "rows", "scales")[: 2 + (kv == "int8")]]
+
+
+def attended_name(layer: int) -> str:
+    """The input that a call-out fills, ``[1, rows, heads * value_size]``."""
+    return f"attended.{layer}"
 
 
 @cache
@@ -116,8 +135,8 @@ def key_rotation(size: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Wave:
-    """An input ``[1, rows, size]`` for RoPE: a function of position times each frequency."""
+class RopeTable:
+    """An input ``[1, rows, size]``: the sine or cosine of each position times each frequency."""
 
     name: str
     function: str  # "sin" or "cos"
@@ -138,26 +157,23 @@ class Geometry:
     max_positions: int
     # Sequences longer than this use other RoPE factors, at every position.
     rope_switch: int | None
-    weight_formats: tuple[str, ...]  # those of the layers' projections
-    integer_projections: bool  # every one of them runs in integer arithmetic
+    weight_formats: tuple[WeightFormat, ...]  # those of the layers' projections
     weight_bytes: int
     has_experts: bool  # their sums depend on the rows in a call
-    waves: tuple[Wave, ...] = ()
+    rope_tables: tuple[RopeTable, ...] = ()
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Geometry":
-        layers = tuple(Layer(**layer) for layer in fields["layers"])
-        fields = fields | {"layers": layers, "weight_formats": tuple(fields["weight_formats"])}
-        fields["waves"] = tuple(Wave(**wave) for wave in fields["waves"])
-        return cls(**fields)
+        kinds = {"layers": Layer, "weight_formats": WeightFormat, "rope_tables": RopeTable}
+        lists: dict[str, Any] = {
+            name: tuple(kind(**item) for item in fields[name]) for name, kind in kinds.items()
+        }
+        return cls(**fields | lists)
 
     @property
     def sliding_windows(self) -> list[int]:
         return sorted({layer.sliding_window for layer in self.layers})
 
-    def cache_tensors(self, form: GraphForm, kv: CacheType) -> list[CacheTensor]:
-        return [
-            tensor
-            for index, layer in enumerate(self.layers)
-            for tensor in cache_tensors(index, layer, form, kv)
-        ]
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this length is past the RoPE switch."""
+        return self.rope_switch is not None and length > self.rope_switch

@@ -2,22 +2,27 @@
 
 import json
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import openvino as ov
 
+from pipeline.config import CacheType
 from pipeline.errors import ModelUnavailable, UnsupportedModel
-from pipeline.graph.rewrite import rewrite
+from pipeline.graph.mapped import MappedFile
+from pipeline.graph.nodes import check_fixed
 from pipeline.graph.spec import (
     HIDDEN,
     LENGTH,
     POSITIONS,
     TOKENS,
     CacheTensor,
-    CacheType,
     Geometry,
     GraphForm,
+    cache_tensors,
     mask_name,
 )
 from pipeline.sources import ModelFiles
@@ -25,17 +30,19 @@ from pipeline.store import Store, digest
 
 log = logging.getLogger(__name__)
 
+HEAD, BODY = "head", "body"
+
 
 @dataclass(frozen=True)
 class Shape:
-    """One compiled model: the body for a window, or the output head if there is no window."""
+    """One model with inline attention: the body for a window, or else the output head."""
 
     rows: int
     window: int | None = None
 
     @property
     def part(self) -> str:
-        return "head" if self.window is None else "body"
+        return HEAD if self.window is None else BODY
 
     def __str__(self) -> str:
         if self.window is None:
@@ -45,85 +52,111 @@ class Shape:
 
 @dataclass(frozen=True)
 class Graphs:
+    """The head, and either a body or its segments. Segments leave their weights in the IR."""
+
     folder: Path
+    ir_weights: Path
     form: GraphForm
     kv: CacheType
     geometry: Geometry
+    segment_inputs: Sequence[Sequence[str]] = ()
+    distinct_segments: Sequence[int] = ()  # the others differ from these only in their weights
 
     @classmethod
     def of(cls, files: ModelFiles, form: GraphForm, kv: CacheType, store: Store) -> "Graphs":
-        """Rewrites the model the first time, and reads only the geometry from then on."""
+        """Rewrites the model the first time, and reads only its description from then on."""
 
         def build(folder: Path) -> None:
             log.info("Rewriting %s for fixed shapes...", files.name)
             _write(folder, files, form, kv)
 
+        # Rewriting for call-outs is quicker than hashing the weights would be.
+        identify = store.change_stamp if form.call_out else store.content_hash
+        ir = [store.content_hash(files.graph), identify(files.weights), files.config]
         code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))]
-        key = [files.fingerprint, files.config, asdict(form), kv, ov.get_version(), digest(code)]
+        key = [ir, asdict(form), kv, ov.get_version(), digest(code)]
         folder = store.fetch("graphs", key, build, label=files.name)
-        geometry = Geometry.from_json(json.loads((folder / "geometry.json").read_bytes()))
-        return cls(folder, form, kv, geometry)
+        geometry, *segments = json.loads((folder / "description.json").read_bytes())
+        return cls(folder, files.weights, form, kv, Geometry.from_json(geometry), *segments)
+
+    def layer_tensors(self, index: int) -> list[CacheTensor]:
+        return cache_tensors(index, self.geometry.layers[index], self.form, self.kv)
 
     @property
     def cache_tensors(self) -> list[CacheTensor]:
-        return self.geometry.cache_tensors(self.form, self.kv)
+        layers = range(len(self.geometry.layers))
+        return [tensor for index in layers for tensor in self.layer_tensors(index)]
 
-    def weights(self, shape: Shape) -> Path:
-        return self.folder / f"{shape.part}.bin"
+    @cached_property
+    def layer_bytes(self) -> list[int]:
+        """What a token takes in each layer's cache."""
+        layers = map(self.layer_tensors, range(len(self.geometry.layers)))
+        return [sum(tensor.bytes_per_token for tensor in tensors) for tensors in layers]
 
-    def pinned(self, core: ov.Core, shape: Shape) -> ov.Model:
-        return self.pin(self.read(core, shape.part), shape)
+    def graph(self, part: str) -> Path:
+        return self.folder / f"{part}.xml"
 
-    def read(self, core: ov.Core, part: str) -> ov.Model:
-        return core.read_model(self.folder / f"{part}.xml")
+    def weights(self, part: str) -> Path:
+        return self.folder / f"{part}.bin"
 
     def pin(self, model: ov.Model, shape: Shape) -> ov.Model:
-        rows, window = shape.rows, shape.window
+        rows, window, geometry = shape.rows, shape.window, self.geometry
         if window is None:
-            model.reshape({HIDDEN: [1, rows, self.geometry.hidden_size]})
+            model.reshape({HIDDEN: [1, rows, geometry.hidden_size]})
         else:
-            slots = window if self.form.scatter else window + rows
             sizes = {TOKENS: [rows], POSITIONS: [rows], LENGTH: [1]}
             sizes |= {
-                mask_name(size): [1, 1, rows, slots] for size in self.geometry.sliding_windows
+                mask_name(size): [1, 1, rows, window + rows] for size in geometry.sliding_windows
             }
-            sizes |= {
-                name: list(tensor.input_shape(window))
-                for tensor in self.cache_tensors
-                for name in tensor.input_names
-            }
-            sizes |= {wave.name: [1, rows, len(wave.frequencies)] for wave in self.geometry.waves}
+            sizes |= {tensor.name: list(tensor.shape(window)) for tensor in self.cache_tensors}
+            sizes |= {t.name: [1, rows, len(t.frequencies)] for t in geometry.rope_tables}
             model.reshape({port.any_name: sizes[port.any_name] for port in model.inputs})
         return model
 
 
+def segment_name(index: int) -> str:
+    return f"segment-{index}"
+
+
 def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> None:
+    from pipeline.graph.rewrite import rewrite  # which a warm start need not import
+
+    weights = MappedFile(files.weights)
     try:
-        model = ov.Core().read_model(files.graph, files.weights)
+        model = weights.read_model(ov.Core(), files.graph)
     except RuntimeError as error:
         raise ModelUnavailable(
             f"{files.graph} is not a whole OpenVINO IR ({cause_of(error)}). Get the model again."
         ) from error
     try:
         rewritten = rewrite(model, files.text_config, form, kv)
-        graphs = Graphs(folder, form, kv, rewritten.geometry)
-        _check_fixed(graphs.pin(rewritten.body.clone(), Shape(rows=3, window=64)))
+        if not form.call_out:
+            graphs = Graphs(folder, files.weights, form, kv, rewritten.geometry)
+            check_fixed(graphs.pin(rewritten.body[0].clone(), Shape(rows=3, window=64)))
     except RuntimeError as error:
         raise UnsupportedModel(
             f"The model cannot be brought to fixed shapes: {cause_of(error)}"
         ) from error
-    ov.save_model(rewritten.body, folder / "body.xml", compress_to_fp16=False)
-    ov.save_model(rewritten.head, folder / "head.xml", compress_to_fp16=False)
-    (folder / "geometry.json").write_text(json.dumps(asdict(rewritten.geometry)), "utf-8")
+    names = map(segment_name, range(len(rewritten.body))) if form.call_out else [BODY]
+    distinct = {_structure(segment): index for index, segment in enumerate(rewritten.body)}
+    inputs = [[node.friendly_name for node in part.get_parameters()] for part in rewritten.body]
+    for name, part in zip([*names, HEAD], [*rewritten.body, rewritten.head], strict=True):
+        if form.call_out:
+            weights.refer(part)
+        ov.save_model(part, folder / f"{name}.xml", compress_to_fp16=False)
+    description = [asdict(rewritten.geometry), inputs, list(distinct.values())]
+    (folder / "description.json").write_text(json.dumps(description), "utf-8")
 
 
-def _check_fixed(model: ov.Model) -> None:
-    for node in model.get_ordered_ops():
-        if any(output.get_partial_shape().is_dynamic for output in node.outputs()):
-            raise UnsupportedModel(
-                f"The model leaves a dimension open, at {node.get_type_name()} "
-                f"'{node.get_friendly_name()}'."
-            )
+def _structure(model: ov.Model) -> frozenset[object]:
+    """The operations of a graph, with the type and the size of each constant."""
+    kinds = (
+        (node.get_element_type().get_type_name(), node.get_byte_size())
+        if (kind := node.get_type_name()) == "Constant"
+        else kind
+        for node in model.get_ops()
+    )
+    return frozenset(Counter(kinds).items())
 
 
 def cause_of(error: Exception) -> str:

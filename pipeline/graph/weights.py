@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 
-from pipeline.graph.nodes import of_type, source
+from pipeline.graph.nodes import floats, of_type, reshape, source
+from pipeline.graph.spec import WeightFormat
 
 _WIDTHS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f16": "fp16", "f32": "fp32"}
 
@@ -20,17 +22,27 @@ class Projection:
     zero_point: ov.Node | None
 
     @property
-    def format(self) -> str:
-        """For example "int4 symmetric in groups of 128", or "fp16"."""
+    def is_plain_matrix(self) -> bool:
+        """Whether ``decompressed`` gives these weights."""
+        node, scale = self.node, self.scale
+        if scale is None or scale.get_element_type() not in (ov.Type.f16, ov.Type.f32):
+            return False
+        outputs, *inputs = self.stored.shape
+        return node.get_transpose_b() and list(node.get_input_shape(1)) == [
+            outputs,
+            np.prod(inputs),
+        ]
+
+    @property
+    def format(self) -> WeightFormat:
         type_name = self.stored.get_element_type().get_type_name()
         width = _WIDTHS.get(type_name, type_name)
         if self.scale is None:
-            return width
+            return WeightFormat(width)
         # Older exports store symmetric weights unsigned, with one zero point for them all.
         symmetric = self.zero_point is None or np.prod(self.zero_point.shape) == 1
         group = int(np.prod(self.stored.shape) // np.prod(self.scale.shape))
-        grouping = f"in groups of {group}" if len(self.stored.shape) == 3 else "per channel"
-        return f"{width} {'symmetric' if symmetric else 'asymmetric'} {grouping}"
+        return WeightFormat(width, True, bool(symmetric), group * (len(self.stored.shape) == 3))
 
 
 def find_projections(nodes: list[ov.Node]) -> list[Projection]:
@@ -39,6 +51,15 @@ def find_projections(nodes: list[ov.Node]) -> list[Projection]:
 
 def find_tables(nodes: list[ov.Node]) -> list[Projection]:
     return [found for node in of_type(nodes, "Gather") if (found := _match(node, port=0))]
+
+
+def decompressed(stored: ov.Node, scale: ov.Node, zero_point: ov.Node | None) -> ov.Node:
+    """A matrix ``[outputs, inputs]``, in the shortest form that the CPU plugin recognises."""
+    weights = ops.convert(stored, "f32")
+    if zero_point is not None:
+        weights = ops.subtract(weights, ops.convert(zero_point, "f32"))
+    weights = ops.multiply(weights, floats(scale.get_data()))
+    return reshape(weights, weights.shape[0], -1) if len(weights.shape) == 3 else weights
 
 
 def _match(reader: ov.Node, port: int) -> Projection | None:

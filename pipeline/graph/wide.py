@@ -1,7 +1,7 @@
 """Splits wide int4 projections into sums of narrower ones.
 
-Beyond 4,096 inputs, the CPU plugin adds up in one order for up to four rows and in another for
-more, so that prefill and decode would disagree in the last bits.
+Beyond 4,096 inputs, the CPU plugin's floating-point kernel adds up in one order for up to four rows
+and in another for more, so that prefill and decode would disagree in the last bits.
 """
 
 from functools import reduce
@@ -12,8 +12,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import redirect, reshape
-from pipeline.graph.weights import Projection
+from pipeline.graph.nodes import redirect
+from pipeline.graph.weights import Projection, decompressed
 
 _WIDEST = 4096
 _STEP = 64  # inputs; weights with one scale per channel are cut at multiples of this
@@ -21,11 +21,10 @@ _STEP = 64  # inputs; weights with one scale per channel are cut at multiples of
 
 def split_wide(projections: list[Projection]) -> None:
     for projection in projections:
-        node = projection.node
-        if projection.format.startswith("int4") and node.get_transpose_b():
-            shape = node.get_input_shape(1)
-            if len(shape) == 2 and shape[1] > _WIDEST:
-                redirect(node, _in_parts(projection, shape[1]))
+        if projection.format.dtype == "int4" and projection.is_plain_matrix:
+            width = projection.node.get_input_shape(1)[1]
+            if width > _WIDEST:
+                redirect(projection.node, _in_parts(projection, width))
 
 
 def _in_parts(projection: Projection, width: int) -> ov.Node:
@@ -43,16 +42,8 @@ def _in_parts(projection: Projection, width: int) -> ov.Node:
 
 
 def _weights(projection: Projection, span: slice) -> ov.Node:
-    """Decompression in the form that the export tools write, and the plugin recognises."""
-    assert projection.scale is not None
-    precision = projection.scale.get_element_type()
-    weights = ops.convert(_cut(projection.stored, span), precision)
-    if projection.zero_point is not None:
-        weights = ops.subtract(weights, ops.convert(_cut(projection.zero_point, span), precision))
-    weights = ops.multiply(weights, _cut(projection.scale, span))
-    if len(weights.shape) == 3:
-        weights = reshape(weights, weights.shape[0], -1)
-    return ops.convert(weights, "f32")
+    parts = projection.stored, projection.scale, projection.zero_point
+    return decompressed(*(None if part is None else _cut(part, span) for part in parts))
 
 
 def _cut(constant: ov.Node, span: slice) -> ov.Node:

@@ -14,7 +14,6 @@ ROLES = ("key", "value")
 
 def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
     layout = llm.kv_layout()
-    per_token = layout.bytes_per_token
     layers = [{"layer": index, **asdict(layer)} for index, layer in enumerate(layout.layers)]
     report = {
         "model": llm.name,
@@ -24,8 +23,11 @@ def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
         "max_context": llm.max_context,
         "prefill_rows": layout.prefill_rows,
         "decode_rows": layout.decode_rows,
-        "bytes_per_token": per_token,
-        "windows": [{"tokens": window, "bytes": window * per_token} for window in layout.windows],
+        "bytes_per_token": layout.bytes_per_token,
+        "windows": [
+            {"tokens": window, "bytes": size}
+            for window, size in zip(layout.windows, layout.window_bytes, strict=True)
+        ],
         "window": layout.window,
         "layers": layers,
     }

@@ -9,7 +9,7 @@ from pipeline.sources.architecture import check_architecture
 from pipeline.sources.checkpoint import Checkpoint
 from pipeline.sources.files import ModelFiles
 from pipeline.sources.tokenizer_ir import find_tokenizer
-from pipeline.store import Store, digest
+from pipeline.store import Store
 
 __all__ = ["WEIGHT_FORMATS", "ModelFiles", "obtain"]
 
@@ -121,5 +121,4 @@ def _describe(name: str, folder: Path, store: Store) -> ModelFiles:
         detokenizer=tokenizer_folder / files.DETOKENIZER,
         config=files.read_settings(folder / files.CONFIG),
         generation_config=files.read_settings(folder / files.GENERATION_CONFIG),
-        fingerprint=digest([store.content_hash(graph), store.content_hash(weights)]),
     )

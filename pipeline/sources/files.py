@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ModelUnavailable
+from pipeline.store import Store, digest
 
 GRAPH = "openvino_model.xml"
 WEIGHTS = "openvino_model.bin"
@@ -47,7 +48,10 @@ class ModelFiles:
     detokenizer: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
-    fingerprint: str  # of the content of the graph and the weights
+
+    def fingerprint(self, store: Store) -> str:
+        """Of the content of the graph and the weights."""
+        return digest([store.content_hash(self.graph), store.content_hash(self.weights)])
 
     @property
     def text_config(self) -> dict[str, Any]:

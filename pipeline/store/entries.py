@@ -16,7 +16,7 @@ import platformdirs
 
 from pipeline.errors import InvalidInput
 from pipeline.store.failures import explaining_failures
-from pipeline.store.hashes import digest, remembered_hash
+from pipeline.store.hashes import digest, quick_stamp, remembered_hash
 from pipeline.store.manifest import MANIFEST, file_sizes, is_whole, read_manifest, seal
 
 if TYPE_CHECKING:
@@ -108,6 +108,10 @@ class Store:
     def content_hash(self, file: Path) -> str:
         """SHA-256 of a file, which is read in full only if it has changed since the last time."""
         return remembered_hash(file, memos=self.root / ".hashes")
+
+    def change_stamp(self, file: Path) -> str:
+        """Tells the states of one file apart, and is quick however large the file is."""
+        return quick_stamp(file, memos=self.root / ".hashes")
 
     def _build(self, folder: Path, build: Callable[[Path], None], label: str) -> None:
         scratch = self._scratch(folder.name)

@@ -29,6 +29,11 @@ def remembered_hash(file: Path, memos: Path) -> str:
     return content_hash
 
 
+def quick_stamp(file: Path, memos: Path) -> str:
+    """Changes whenever the file does, without reading it in full. A copy gets another."""
+    return _change_stamp(file) if _has_settled(file) else remembered_hash(file, memos)
+
+
 def _change_stamp(file: Path) -> str:
     """Changes whenever the file does.
 

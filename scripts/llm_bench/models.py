@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pipeline import InvalidInput
-from pipeline.runtime.cpu import cpu_profile
-from pipeline.runtime.npu import Npu, npu_profile
+from pipeline.device.cpu import cpu_profile
+from pipeline.device.npu import Npu, npu_profile
 from pipeline.sources import ModelFiles, files, hub, obtain
 from pipeline.store import Store
 

@@ -5,19 +5,21 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from pipeline.config import Config
+from pipeline.device.call_out import cpu_executor
+from pipeline.device.compiler import Compiler, DamagedBlob
+from pipeline.device.cpu import cpu_profile
+from pipeline.device.executor import Executor
+from pipeline.device.inline import InlineExecutor
+from pipeline.device.memory import Memory
+from pipeline.device.profile import Profile
+from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE, Verdict, self_check
+from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.errors import DeviceUnavailable
 from pipeline.graph.static import Graphs, cause_of
-from pipeline.runtime.batch_compiler import BatchCompiler
-from pipeline.runtime.compiler import DamagedBlob
-from pipeline.runtime.cpu import cpu_profile
-from pipeline.runtime.memory import Memory
-from pipeline.runtime.profile import Profile
-from pipeline.runtime.runner import Runner
-from pipeline.runtime.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE, Verdict, self_check
-from pipeline.runtime.setup import Setup
-from pipeline.runtime.shapes import Shapes
 from pipeline.sources import ModelFiles
 from pipeline.sources.hub import is_hub_id
+from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +28,20 @@ _TRY_AGAIN = "To try again, run python -m pipeline.doctor with the same options.
 _REFERENCE_ROWS = 32
 
 
-def bring_up(setup: Setup, files: ModelFiles, profile: Profile) -> tuple[Runner, Verdict | None]:
-    """Returns a runner with every shape in memory, or raises ``DeviceUnavailable``."""
-    graphs = Graphs.of(files, profile.form, setup.kv, setup.store)
+def bring_up(
+    config: Config, store: Store, files: ModelFiles, profile: Profile
+) -> tuple[Executor, Verdict | None]:
+    """Returns an executor with every shape in memory, or raises ``DeviceUnavailable``."""
+    graphs = Graphs.of(files, profile.form, config.kv, store)
     _check_weights(files, graphs, profile)
     # What is free now changes from run to run, and other shapes would mean another compile.
     total = Memory.now().total
-    shapes = setup.shapes(graphs, profile, Memory(total, available=total // 2))
+    shapes = choose_shapes(graphs, profile, config, Memory(total, available=total // 2))
     try:
-        return _Attempt(setup, files, graphs, profile, shapes).run()
+        return _Attempt(config, store, files, graphs, profile, shapes).run()
     except DamagedBlob as error:
         log.info("%s", error)
-        return _Attempt(setup, files, graphs, profile, shapes).run()
+        return _Attempt(config, store, files, graphs, profile, shapes).run()
 
 
 def _check_weights(files: ModelFiles, graphs: Graphs, profile: Profile) -> None:
@@ -45,44 +49,51 @@ def _check_weights(files: ModelFiles, graphs: Graphs, profile: Profile) -> None:
     if allowed is None or (len(found) == 1 and found[0] in allowed):
         return
     origin = str(files.config.get("_name_or_path"))
+    formats = " mixed with ".join(map(str, found))
+    weights = "int4" if found[0].dtype == "int4" else "int8"
     raise DeviceUnavailable(
-        f"The weights of {files.name} are {' mixed with '.join(found)}, and the {profile.device} "
+        f"The weights of {files.name} are {formats}, and the {profile.device} "
         "needs one symmetric format: int4 in groups of 128, or int4 or int8 per channel. Export "
         "the original checkpoint, and use it as the model from then on: python -m pipeline.doctor "
-        f"--compile --device {profile.device} --weights {'int4' if 'int4' in found[0] else 'int8'} "
+        f"--compile --device {profile.device} --weights {weights} "
         f"--model {origin if '/' in origin and is_hub_id(origin) else 'CHECKPOINT'}"
     )
 
 
 class _Attempt:
     def __init__(
-        self, setup: Setup, files: ModelFiles, graphs: Graphs, profile: Profile, shapes: Shapes
+        self,
+        config: Config,
+        store: Store,
+        files: ModelFiles,
+        graphs: Graphs,
+        profile: Profile,
+        shapes: Shapes,
     ) -> None:
-        self._setup, self._files, self._store = setup, files, setup.store
+        self._config, self._files, self._store = config, files, store
         self._graphs, self._profile, self._shapes = graphs, profile, shapes
-        self._compiler = BatchCompiler(files.name, graphs, profile, setup.store, shapes)
+        self._compiler = Compiler(files.name, graphs, profile, store, shapes)
 
-    def run(self) -> tuple[Runner, Verdict | None]:
+    def run(self) -> tuple[Executor, Verdict | None]:
         blobs = self._compile()
         try:
-            verdict = self._verdict(blobs) if self._setup.self_check else None
-            runner = self._runner()
-            runner.stages.load_all()
+            verdict = self._verdict(blobs) if self._config.self_check else None
+            executor = self._executor()
+            executor.load()
         except RuntimeError as error:
             raise DeviceUnavailable(
                 f"The {self._profile.label} cannot run {self._files.name}: {cause_of(error)}"
             ) from error
-        return runner, verdict
+        return executor, verdict
 
-    def _runner(self) -> Runner:
-        shelf = self._setup.shelf()
-        return Runner(self._graphs, self._profile, self._shapes, self._compiler, shelf)
+    def _executor(self) -> Executor:
+        return InlineExecutor(self._graphs, self._profile, self._shapes, self._compiler.load)
 
     def _compile(self) -> list[Path]:
         """A failure is kept, or "auto" would spend minutes on it at every start."""
-        key, setup = ["compile", self._compiler.key], self._setup
+        key, config = ["compile", self._compiler.key], self._config
         if earlier := self._store.find("verdicts", key):
-            if setup.device == "auto" and setup.self_check != "again":
+            if config.device == "auto" and config.self_check != "again":
                 failure = json.loads((earlier / _VERDICT).read_bytes())
                 raise DeviceUnavailable(f"{failure.rstrip('.')}. {_TRY_AGAIN}")
             self._store.remove(earlier)
@@ -97,12 +108,12 @@ class _Attempt:
         def build(folder: Path) -> None:
             log.info("Checking the %s against the CPU (once)...", self._profile.label)
             vocabulary = self._files.text_config["vocab_size"]
-            verdict = self_check(self._shapes, vocabulary, self._reference, self._runner)
+            verdict = self_check(self._shapes, vocabulary, self._reference, self._executor)
             _write(folder, asdict(verdict))
 
         hashes = [self._store.content_hash(blob) for blob in blobs]
         key = [self._compiler.key, hashes, self._shapes.max_context, LOGIT_TOLERANCE, ROW_TOLERANCE]
-        if self._setup.self_check == "again" and (earlier := self._store.find("verdicts", key)):
+        if self._config.self_check == "again" and (earlier := self._store.find("verdicts", key)):
             self._store.remove(earlier)
         label = f"{self._compiler.label}: self-check"
         folder = self._store.fetch("verdicts", key, build, label=label)
@@ -114,14 +125,15 @@ class _Attempt:
             )
         return verdict
 
-    def _reference(self) -> Runner:
-        setup = replace(
-            self._setup,
+    def _reference(self) -> Executor:
+        config = replace(
+            self._config,
             max_context=self._shapes.max_context,
             prefill_rows=_REFERENCE_ROWS,
             decode_rows=None,
         )
-        return setup.runner(self._files, cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}))
+        profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
+        return cpu_executor(config, self._store, self._files, profile)
 
 
 def _write(folder: Path, verdict: object) -> None:

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from pipeline.graph.spec import Geometry, GraphForm
-from pipeline.runtime.profile import Profile, Properties, Role, Rows, aligned_zeros
+from pipeline.config import Properties
+from pipeline.device.memory import mapped_zeros
+from pipeline.device.profile import Profile, Role, Rows
+from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
 
 # Decoding is bound by reading the weights, so a few more rows should cost little.
-_ROWS = Rows(plain=1, decode=8, prefill=128, overhead=64)
+_ROWS = Rows(decode=1, prefill=(128,), balance=64, drafting_decode=8)
 _WINDOWS = (1024, 4096, 16384)
 _WEIGHT_FORMATS = (
-    "int4 symmetric in groups of 128",
-    "int4 symmetric per channel",
-    "int8 symmetric per channel",
-    "fp16",
-    "fp32",
+    WeightFormat("int4", quantised=True, group=128),
+    WeightFormat("int4", quantised=True),
+    WeightFormat("int8", quantised=True),
+    WeightFormat("fp16"),
+    WeightFormat("fp32"),
 )
 _HIGHER_PRECISION = "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm"
 _PLATFORM_PARAMETERS = {
@@ -74,24 +76,17 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
         device="NPU",
         label="NPU" if devices == ["NPU"] else f"{' or '.join(devices)} (through the NPU plugin)",
         form=GraphForm(
-            scatter=False,
+            call_out=False,
             transposed_keys=False,
             transposed_values=True,
-            integer_projections=False,
             half_precision=True,
             masked_score=-(2.0**15),  # half of fp16's range, so that adding a score stays finite
         ),
         int4_groups=(128,),
         rows=partial(_rows, npu),
         windows=(*_WINDOWS[:-1], top),
-        shares_weights=True,
         properties=lambda role, geometry: {**_properties(npu, role, geometry), **overrides},
-        # NPUW leaves the weights out of a folded model's blob unasked.
-        blob_properties=lambda weights, batch: {
-            "WEIGHTS_PATH": str(weights),
-            "NPUW_WEIGHTS_BANK": batch,
-        },
-        allocate=partial(_device_zeros, ov.Core()) if "NPU" in devices else aligned_zeros,
+        allocate=partial(_device_zeros, ov.Core()) if "NPU" in devices else mapped_zeros,
         weight_formats=_WEIGHT_FORMATS,
         target=(npu.platform, npu.driver, str(npu.compiler)),
         helpers={"CPU": {"INFERENCE_PRECISION_HINT": "f32"}} if "CPU" in devices else {},
@@ -101,14 +96,14 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
 def _rows(npu: Npu, geometry: Geometry) -> Rows:
     # NPUW's own rewrite of grouped weights is made for one row, and has crashed on more.
     return (
-        replace(_ROWS, decode=1)
+        replace(_ROWS, drafting_decode=None)
         if _is_grouped(geometry) and not npu.compiler_dequantises
         else _ROWS
     )
 
 
 def _is_grouped(geometry: Geometry) -> bool:
-    return any("groups" in name for name in geometry.weight_formats)
+    return any(format_.group for format_ in geometry.weight_formats)
 
 
 def _properties(npu: Npu, role: Role, geometry: Geometry) -> dict[str, str]:

@@ -10,9 +10,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from pipeline.runtime.cache import KVCache
-from pipeline.runtime.runner import Runner
-from pipeline.runtime.shapes import Shapes
+from pipeline.device.executor import Call, Executor
+from pipeline.device.kv_cache import LayerRows, Snapshot
+from pipeline.device.shapes import Shapes
+from pipeline.graph.static import Graphs
 
 # Root mean square of a token's error, over that of its values.
 LOGIT_TOLERANCE, ROW_TOLERANCE = 0.2, 0.1
@@ -50,19 +51,19 @@ class _Outcome:
 
 
 def self_check(
-    shapes: Shapes, vocabulary: int, cpu: Callable[[], Runner], device: Callable[[], Runner]
+    shapes: Shapes, vocabulary: int, cpu: Callable[[], Executor], device: Callable[[], Executor]
 ) -> Verdict:
-    """Opens the runners one after the other, so that memory need not hold both."""
+    """Opens the executors one after the other, so that memory need not hold both."""
     passages = _probe(shapes, vocabulary)
     expected, filler = _expect(cpu(), passages)
-    runner = device()
+    executor = device()
     found = (
         outcome
         for passage in passages
-        for outcome in _run(runner, passage, filler, passage.window, own_rows=True)
+        for outcome in _run(executor, passage, filler, own_rows=True)
     )
     # Deeper rows of single tokens can differ widely from rounding alone; later logits read them.
-    first_layer = sum(tensor.layer == 0 for tensor in runner.graphs.cache_tensors)
+    first_layer = sum(tensor.layer == 0 for tensor in executor.graphs.cache_tensors)
     logit_error = row_error = 0.0
     for ours, reference in zip(found, expected, strict=True):
         if not all(np.isfinite(values).all() for values in (ours.logits, *ours.rows)):
@@ -84,7 +85,7 @@ def self_check(
 
 def _probe(shapes: Shapes, vocabulary: int) -> list[_Passage]:
     generator = np.random.RandomState(0)  # the one whose numbers are the same in every numpy
-    prefill, decode = shapes.prefill_rows, shapes.decode_rows
+    prefill, decode = shapes.prefill_rows[-1], shapes.decode_rows
 
     def passage(window: int, at_end: bool) -> _Passage:
         room = min(window, shapes.max_context)
@@ -102,42 +103,48 @@ def _probe(shapes: Shapes, vocabulary: int) -> list[_Passage]:
     return [passage(shapes.windows[0], False), *(passage(w, True) for w in shapes.windows)]
 
 
-def _expect(cpu: Runner, passages: list[_Passage]) -> tuple[list[_Outcome], Rows]:
-    """The CPU's logits do not depend on its shapes, so it compiles only one."""
-    window = cpu.shapes.windows[-1]
-    outcomes = list(_run(cpu, passages[0], [], window, own_rows=False))
+def _expect(cpu: Executor, passages: list[_Passage]) -> tuple[list[_Outcome], Rows]:
+    """The CPU's logits do not depend on its shapes, so it keeps to its own."""
+    outcomes = list(_run(cpu, passages[0], [], own_rows=False))
     filler = outcomes[0].rows
     for passage in passages[1:]:
-        outcomes += _run(cpu, passage, filler, window, own_rows=False)
+        outcomes += _run(cpu, passage, filler, own_rows=False)
     return outcomes, filler
 
 
-def _run(
-    runner: Runner, passage: _Passage, filler: Rows, window: int, own_rows: bool
-) -> Iterator[_Outcome]:
-    cache = KVCache.empty(runner.graphs.cache_tensors, window, runner.profile.allocate)
+def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) -> Iterator[_Outcome]:
+    executor.clear()
+    cache = executor.cache_for(passage.window)
     if passage.start:
-        # Models park their spare attention on the first token, so it is not repeated.
-        count = filler[0].shape[1]
-        order = np.concatenate([[0], np.resize(np.arange(count > 1, count), passage.start - 1)])
-        for view, rows in zip(cache.views(), filler, strict=True):
-            view[0, :, : passage.start] = rows[:, order]
-        cache.tokens = [0] * passage.start
+        cache.load(_filled(executor.graphs, filler, passage.start), passage.start)
     length = passage.start + sum(len(call.tokens) for call in passage.calls)
     for call in passage.calls:
-        first = len(cache.tokens)
-        rows_per_call = call.rows if own_rows else runner.shapes.prefill_rows
-        stage, hidden = runner.stages.get(rows_per_call, window), []
-        for start in range(0, len(call.tokens), rows_per_call):
-            chunk = call.tokens[start : start + rows_per_call]
-            hidden.append(stage.run(cache, chunk, length).copy())
-            stage.commit(chunk, 0, "prefill")
-        logits = runner.stages.head.logits(np.concatenate(hidden)[-_LOGIT_ROWS:])
+        first, logits = len(cache.tokens), []
+        rows = call.rows if own_rows else executor.shapes.rows[-1]
+        for start in range(0, len(call.tokens), rows):
+            chunk = call.tokens[start : start + rows]
+            wanted = range(max(len(call.tokens) - _LOGIT_ROWS - start, 0), len(chunk))
+            executor.run(cache, Call(chunk, rows, length, len(wanted)))
+            logits += [executor.logits(row).copy() for row in wanted]
+            executor.commit(cache, chunk)
+        stop = len(cache.tokens)
         yield _Outcome(
             f"a {call.rows}-token call at slot {first:,} of {passage.window:,}",
-            np.array([row.copy() for row in logits])[None],
-            [view[0, :, first : len(cache.tokens)].copy() for view in cache.views()],
+            np.array(logits)[None],
+            [view[0] for layer in cache.layers for view in layer.read(stop, first).views(stop)],
         )
+
+
+def _filled(graphs: Graphs, filler: Rows, length: int) -> Snapshot:
+    # Models park their spare attention on the first token, so it is not repeated.
+    count = filler[0].shape[1]
+    order = np.concatenate([[0], np.resize(np.arange(count > 1, count), length - 1)])
+    sources, layers = iter(filler), []
+    for index, layer in enumerate(graphs.geometry.layers):
+        tensors = graphs.layer_tensors(index)
+        arrays = [tensor.by_token(next(sources)[None, :, order]) for tensor in tensors]
+        layers.append(LayerRows(tensors, layer.sliding_window, 0, arrays))
+    return Snapshot(layers, [0] * length)
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

@@ -5,14 +5,14 @@ import openvino as ov
 
 from pipeline.errors import UnsupportedModel
 from pipeline.graph.nodes import evaluate, model_of, of_type, parameter, redirect, result, upstream
-from pipeline.graph.spec import LENGTH, POSITIONS, Wave
+from pipeline.graph.spec import LENGTH, POSITIONS, RopeTable
 
 
-def take_waves_from_host(
+def take_rope_tables_from_host(
     outputs: list[ov.Node], rope_switch: int | None, max_positions: int
-) -> tuple[Wave, ...]:
+) -> tuple[RopeTable, ...]:
     """Replaces each sine and cosine of the positions with an input, and describes those inputs."""
-    waves: list[Wave] = []
+    tables: list[RopeTable] = []
     inputs: dict[tuple[object, ...], ov.Node] = {}
     for node in of_type(list(upstream(outputs)), "Sin", "Cos"):
         read = {p.get_friendly_name() for p in of_type(upstream([node]), "Parameter")}
@@ -24,10 +24,10 @@ def take_waves_from_host(
             _frequencies(angles, length, max_positions) for length in (1, (rope_switch or 0) + 1)
         )
         if (function, short, long) not in inputs:
-            waves.append(Wave(f"wave.{len(waves)}", function, short, long))
-            inputs[function, short, long] = parameter(waves[-1].name, [1, -1, len(short)], "f4")
+            tables.append(RopeTable(f"rope.{len(tables)}", function, short, long))
+            inputs[function, short, long] = parameter(tables[-1].name, [1, -1, len(short)], "f4")
         redirect(node, inputs[function, short, long])
-    return tuple(waves)
+    return tuple(tables)
 
 
 def _frequencies(angles: ov.Model, length: int, max_positions: int) -> tuple[float, ...]:

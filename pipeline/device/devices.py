@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.config import Config, Properties
+from pipeline.device.bring_up import bring_up
+from pipeline.device.call_out import cpu_executor
+from pipeline.device.cpu import cpu_profile
+from pipeline.device.executor import Executor
+from pipeline.device.npu import Npu, as_text, find_npu, npu_profile, runs_on
+from pipeline.device.profile import Profile
+from pipeline.device.self_check import Verdict
 from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
-from pipeline.runtime.bring_up import bring_up
-from pipeline.runtime.cpu import cpu_profile
-from pipeline.runtime.npu import Npu, as_text, find_npu, npu_profile, runs_on
-from pipeline.runtime.profile import Profile, Properties
-from pipeline.runtime.runner import Runner
-from pipeline.runtime.self_check import Verdict
-from pipeline.runtime.setup import Setup
-from pipeline.sources import ModelFiles
+from pipeline.sources import ModelFiles, obtain
+from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _NO_NPU = "No NPU was found."
 @dataclass(frozen=True)
 class Opened:
     files: ModelFiles
-    runner: Runner
+    executor: Executor
     verdict: Verdict | None = None
     reason: str | None = None  # why "auto" is on the CPU
 
@@ -34,39 +36,40 @@ class Opened:
         return self.reason not in (None, _NO_NPU)
 
 
-def open_model(setup: Setup) -> Opened:
-    if setup.device == "CPU":
-        return _on_cpu(setup, setup.properties)
-    profile = _npu_profile(setup)
-    if profile is None:
-        if setup.device == "NPU":
+def open_model(config: Config, store: Store) -> Opened:
+    properties = config.properties or {}
+
+    def files_for(profile: Profile) -> ModelFiles:
+        groups = profile.int4_groups
+        return obtain(config.model, weights=config.weights, int4_groups=groups, store=store)
+
+    def on_cpu(reason: str | None, files: ModelFiles | None = None) -> Opened:
+        own = _without_npu(properties) if reason else properties
+        _check_properties("CPU", own)
+        profile = cpu_profile(own)
+        files = files or files_for(profile)
+        executor = cpu_executor(config, store, files, profile)
+        if reason:
+            log.info("%s Using the CPU.", reason.rstrip(".") + ".")
+        return Opened(files, executor, reason=reason)
+
+    if config.device == "CPU":
+        return on_cpu(None)
+    if (profile := _npu_profile(properties, config.max_context)) is None:
+        if config.device == "NPU":
             raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: python -m pipeline.doctor")
-        return _on_cpu(setup, _without_npu(setup.properties), reason=_NO_NPU)
-    files = setup.files(profile)
+        return on_cpu(_NO_NPU)
+    files = files_for(profile)
     try:
-        return Opened(files, *bring_up(setup, files, profile))
+        return Opened(files, *bring_up(config, store, files, profile))
     except (DeviceUnavailable, UnsupportedModel) as error:
-        if setup.device == "NPU":
+        if config.device == "NPU":
             raise
         reason = str(error)
-    # Whatever was exported for the NPU runs on the CPU too.
-    return _on_cpu(setup, _without_npu(setup.properties), files, reason)
+    return on_cpu(reason, files)  # whatever was exported for the NPU runs on the CPU too
 
 
-def _on_cpu(
-    setup: Setup, properties: Properties, files: ModelFiles | None = None, reason: str | None = None
-) -> Opened:
-    _check_properties("CPU", properties)
-    profile = cpu_profile(properties)
-    files = files or setup.files(profile)
-    runner = setup.runner(files, profile)
-    if reason:
-        log.info("%s Using the CPU.", reason.rstrip(".") + ".")
-    return Opened(files, runner, reason=reason)
-
-
-def _npu_profile(setup: Setup) -> Profile | None:
-    properties = setup.properties
+def _npu_profile(properties: Properties, max_context: int | None) -> Profile | None:
     if "NPU" in runs_on(properties):
         if (npu := find_npu(ov.Core())) is None:
             return None
@@ -75,7 +78,7 @@ def _npu_profile(setup: Setup) -> Profile | None:
         npu = Npu()
         _check_properties("NPU", {n: v for n, v in properties.items() if n.startswith("NPUW_")})
         _check_properties("CPU", _without_npu(properties))
-    return npu_profile(npu, properties, setup.max_context)
+    return npu_profile(npu, properties, max_context)
 
 
 def _without_npu(properties: Properties) -> Properties:

@@ -9,7 +9,7 @@ from pipeline.api.stream import Stream
 from pipeline.errors import PipelineBusy
 
 
-class Turns:
+class PipelineLock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._waiting: set[int] = set()  # threads

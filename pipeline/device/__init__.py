@@ -1,0 +1,1 @@
+"""Device profiles, compiled models, and the executors that run them on a KV cache."""

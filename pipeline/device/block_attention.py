@@ -1,0 +1,229 @@
+"""Runs a layer's attention over the cache blocks in use, through small models with no weights."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import openvino as ov
+
+from pipeline.config import Properties
+from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
+from pipeline.device.stages import infer
+from pipeline.graph.attention import LEAST_EXPONENT, SCORE_UNIT, SpanShape, span_model
+from pipeline.graph.static import Graphs
+
+_MOST_ROWS = 128
+# Up to here a call is so short that it should take many blocks. Wider ones take one at a time.
+_NARROW_ROWS = 8
+_MOST_BLOCKS = 16
+# Every other model must agree with this one, bit for bit, or it is not used.
+_REFERENCE = SpanShape(rows=32, blocks=1, masked=True, continues=True, ends=False, fused=False)
+
+
+class _Workspace:
+    """What the models for one number of rows share. Arrays are ``[heads, rows, size]``."""
+
+    def __init__(self, heads: int, rows: int, key_size: int, value_size: int) -> None:
+        self.query = np.zeros((heads, rows, key_size), np.float32)
+        # The state before any block, and two that calls write in turn.
+        self._states = [
+            [np.zeros((heads, rows, size), np.float32) for size in (value_size, 1, 1)]
+            for _ in range(3)
+        ]
+        self._states[0][-1].fill(LEAST_EXPONENT)
+
+    def state_after(self, calls: int) -> list[np.ndarray]:
+        return self._states[_state_after(calls)]
+
+
+class _Request:
+    """A model, bound to a workspace as call number ``turn`` needs, and to a mask of its own."""
+
+    def __init__(
+        self, model: ov.CompiledModel, shape: SpanShape, workspace: _Workspace, turn: int
+    ) -> None:
+        self.request = model.create_infer_request()
+        inputs = [workspace.query, *(workspace.state_after(turn) if shape.continues else ())]
+        ports = model.inputs[: len(model.inputs) - shape.masked][-len(inputs) :]
+        arrays = [*inputs, *workspace.state_after(turn + 1)]
+        for port, array in zip([*ports, *model.outputs], arrays, strict=False):
+            tensor = ov.Tensor(array.reshape(port.shape), shared_memory=True)
+            self.request.set_tensor(port, tensor)
+        if shape.masked:
+            mask = self.request.get_tensor(model.inputs[-1]).data
+            self.mask = mask.reshape(shape.blocks, -1, shape.rows, BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The calls that take ``count`` rows through their blocks."""
+
+    count: int
+    query: np.ndarray
+    calls: list[tuple[ov.InferRequest, int, int]]  # with the first block in the ring, and how many
+    mixed: np.ndarray
+    total: np.ndarray | None  # None if the last call divides by it
+
+
+class BlockAttention:
+    """For all the layers that have the geometry of layer ``index``."""
+
+    def __init__(
+        self,
+        graphs: Graphs,
+        index: int,
+        row_counts: Sequence[int],
+        core: ov.Core,
+        properties: Properties,
+    ) -> None:
+        self._graphs, self._core, self._properties = graphs, core, properties
+        self._layer, self._tensors = graphs.geometry.layers[index], graphs.layer_tensors(index)
+        self._row_counts = sorted({min(rows, _MOST_ROWS) for rows in (1, *row_counts)})
+        self._workspaces: dict[int, _Workspace] = {}
+        self._models: dict[SpanShape, ov.CompiledModel] = {}
+        self._requests: dict[tuple[SpanShape, int, int], _Request] = {}
+        self._agrees = {_REFERENCE: True}
+        self._planned: tuple[tuple[int, int], _Plan] | None = None
+
+    def attend(self, cache: LayerCache, query: np.ndarray, start: int, out: np.ndarray) -> None:
+        """``query`` and ``out`` are ``[heads, rows, size]``, from position ``start`` on."""
+        count = query.shape[1]
+        if self._planned is None or self._planned[0] != (start, count):
+            self.prepare(cache, start, count)
+        assert self._planned is not None
+        plan = self._planned[1]
+        if (taken := plan.count) < count:
+            self.attend(cache, query[:, :taken], start, out[:, :taken])
+            self.attend(cache, query[:, taken:], start + taken, out[:, taken:])
+        else:
+            np.multiply(query, self._layer.scale * SCORE_UNIT, out=plan.query)
+            _run(plan, cache, out)
+
+    def prepare(self, cache: LayerCache, start: int, count: int) -> None:
+        """Plans the calls for these positions, the same in every layer. Compiles what is new."""
+        self._planned = None
+        fitting = next((rows for rows in self._row_counts if rows >= count), self._row_counts[-1])
+        # From the fastest to the one that is sure. A single row may get a kernel of its own.
+        choices = [(fitting, True)] * (fitting <= _NARROW_ROWS) + [(max(fitting, 2), False)]
+        for rows, fused in (*choices, (_REFERENCE.rows, False)):
+            shapes = self._shapes(rows, fused, cache.num_blocks, start, min(rows, count))
+            if all(map(self._is_exact, shapes.values())):
+                break
+        else:
+            shapes = dict.fromkeys(shapes, _REFERENCE)
+        positions = np.arange(start, start + min(rows, count))
+        self._planned = (start, count), self._plan(shapes, cache, positions)
+
+    @cached_property
+    def arithmetic(self) -> str:
+        return hashlib.sha256(self._trial([_REFERENCE] * 2, masked=True).tobytes()).hexdigest()
+
+    def _shapes(
+        self, rows: int, fused: bool, ring: int, start: int, count: int
+    ) -> dict[int, SpanShape]:
+        """The models that take these positions through their blocks, by first block."""
+        window, last = self._layer.sliding_window, start + count - 1
+        narrow = rows <= _NARROW_ROWS
+        block, end = first_visible(start, window) // BLOCK_SIZE, last // BLOCK_SIZE + 1
+        shapes: dict[int, SpanShape] = {}
+        while block < end:
+            blocks = min(_MOST_BLOCKS, end - block, ring - block % ring) if narrow else 1
+            slots = range(block * BLOCK_SIZE, (block + blocks) * BLOCK_SIZE)
+            shapes[block] = SpanShape(
+                rows,
+                blocks,
+                masked=slots.stop > start or slots.start < first_visible(last, window),
+                # For wide calls these save too little to be worth more models.
+                continues=bool(shapes) or not narrow,
+                ends=narrow and block + blocks == end,
+                fused=fused,
+            )
+            block += blocks
+        return shapes
+
+    def _plan(
+        self, shapes: dict[int, SpanShape], cache: LayerCache, positions: np.ndarray
+    ) -> _Plan:
+        calls, masks, count = [], 0, len(positions)
+        for turn, (block, shape) in enumerate(shapes.items()):
+            masks += shape.masked
+            request = self._request(shape, turn, masks * shape.masked)
+            calls.append((request.request, block % cache.num_blocks, shape.blocks))
+            if shape.masked:
+                # Spare rows keep whatever query they had, and see what the last real one does.
+                padded = positions[np.minimum(np.arange(shape.rows), count - 1)]
+                slots = block * BLOCK_SIZE + np.arange(shape.blocks * BLOCK_SIZE)
+                seen = visible(padded, slots, cache.sliding_window)
+                by_block = seen.reshape(1, shape.rows, -1, BLOCK_SIZE).transpose(2, 0, 1, 3)
+                request.mask[...] = ~by_block * np.float32(self._graphs.form.masked_score)
+        workspace = self._workspace(shape.rows)
+        mixed, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
+        return _Plan(count, workspace.query[:, :count], calls, mixed, None if shape.ends else total)
+
+    def _request(self, shape: SpanShape, turn: int, mask_number: int) -> _Request:
+        """Calls share a request unless they differ in the states or the mask that they use."""
+        if shape not in self._models:
+            model = span_model(self._layer, self._graphs.form, self._graphs.kv, BLOCK_SIZE, shape)
+            properties = {**self._properties, **shape.properties}
+            self._models[shape] = self._core.compile_model(model, "CPU", properties)
+        key = shape, _state_after(turn), mask_number
+        if key not in self._requests:
+            workspace = self._workspace(shape.rows)
+            self._requests[key] = _Request(self._models[shape], shape, workspace, turn)
+        return self._requests[key]
+
+    def _workspace(self, rows: int) -> _Workspace:
+        if rows not in self._workspaces:
+            layer = self._layer
+            self._workspaces[rows] = _Workspace(layer.heads, rows, layer.key_size, layer.value_size)
+        return self._workspaces[rows]
+
+    def _is_exact(self, shape: SpanShape) -> bool:
+        if shape not in self._agrees:
+            # A model that continues a state gets one from a call of the same rows.
+            before = replace(shape, masked=False, ends=False, continues=False, blocks=1)
+            shapes = [before if shape.rows <= _NARROW_ROWS else shape] * shape.continues + [shape]
+            blocks = sum(each.blocks for each in shapes)
+            expected = self._trial([_REFERENCE] * blocks, shape.masked)
+            try:
+                found = self._trial(shapes, shape.masked)
+            except RuntimeError:  # the code generator cannot fuse so much on this CPU
+                self._agrees[shape] = False
+            else:
+                rows = np.arange(shape.rows) % _REFERENCE.rows
+                self._agrees[shape] = np.array_equal(found, expected[:, rows])
+        return self._agrees[shape]
+
+    def _trial(self, shapes: list[SpanShape], masked: bool) -> np.ndarray:
+        """Attention over fixed random blocks. With a mask, the last few slots are unused."""
+        layer, rows = self._layer, shapes[0].rows
+        *firsts, blocks = accumulate((shape.blocks for shape in shapes), initial=0)
+        noise = np.random.RandomState(0).standard_normal(4099)  # a prime, so that no rows repeat
+        arrays = [
+            np.resize((4 * noise).astype(tensor.dtype), tensor.shape(BLOCK_SIZE, blocks))
+            for tensor in self._tensors
+        ]
+        cache = LayerCache(self._tensors, 0, arrays)
+        position = blocks * BLOCK_SIZE - (40 if masked else 1)
+        plan = self._plan(dict(zip(firsts, shapes, strict=True)), cache, np.full(rows, position))
+        queries = np.resize(noise[:-6] / 64, (layer.heads, _REFERENCE.rows, layer.key_size))
+        plan.query[...] = queries[:, np.arange(rows) % _REFERENCE.rows]
+        self._planned, out = None, np.empty_like(plan.mixed)  # its masks have been overwritten
+        _run(plan, cache, out)
+        return out
+
+
+def _state_after(calls: int) -> int:
+    return calls and 1 + calls % 2
+
+
+def _run(plan: _Plan, cache: LayerCache, out: np.ndarray) -> None:
+    for request, first, blocks in plan.calls:
+        infer(request, cache.inputs(first, blocks))
+    if plan.total is None:
+        out[...] = plan.mixed
+    else:
+        np.multiply(plan.mixed, 1 / plan.total, out=out)

@@ -1,0 +1,201 @@
+"""The CPU's executor: stages that hold the weights once, and call out for attention."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from pipeline.config import Config
+from pipeline.device.block_attention import BlockAttention
+from pipeline.device.callbacks import Callbacks
+from pipeline.device.exactness import exact_shapes
+from pipeline.device.executor import Call, Executor, explaining, fill_rows
+from pipeline.device.kv_cache import KVCache
+from pipeline.device.memory import Memory, release_heap
+from pipeline.device.profile import Profile, Role
+from pipeline.device.shapes import Shapes, choose_shapes
+from pipeline.device.stages import Buffers, Stage
+from pipeline.errors import NumericalError
+from pipeline.graph.spec import LENGTH, LOGITS, POSITIONS, TOKENS, CacheTensor
+from pipeline.graph.static import HEAD, Graphs, segment_name
+from pipeline.sources import ModelFiles
+from pipeline.store import Store, digest
+
+# While a stage compiles, its weights are in memory twice. More stages cost a step more time.
+_STAGE_BYTES = 256 << 20
+_LEAST_STAGES = 4
+_COMPILING_AT_ONCE = 4
+
+
+def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profile) -> Executor:
+    graphs = Graphs.of(files, profile.form, config.kv, store)
+    shapes = choose_shapes(graphs, profile, config, Memory.now())
+    return CallOutExecutor(
+        graphs, profile, *exact_shapes(files.name, graphs, profile, shapes, store)
+    )
+
+
+class CallOutExecutor(Executor):
+    """The layers run in a few stages. What follows the last attention runs one row at a time."""
+
+    def __init__(self, graphs: Graphs, profile: Profile, shapes: Shapes, projections: str) -> None:
+        """``projections`` stands for the arithmetic of the layers, as a probe has found it."""
+        super().__init__(graphs, profile, shapes)
+        self._projections = projections
+        self._core = profile.core()
+        layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
+        count = max(_LEAST_STAGES, math.ceil(graphs.geometry.weight_bytes / _STAGE_BYTES))
+        edges = sorted({len(layers) * number // count for number in range(count + 1)})
+        self._layer_runs = [range(*edge) for edge in pairwise(edges)]
+        self._last_segment = segment_name(len(layers))
+        self._last_inputs = [name for name in graphs.segment_inputs[-1] if name != LENGTH]
+        # By their layers, or by the name of their graph.
+        self._stages: dict[range | str, Stage] = {}
+        self._buffers, self._row_buffers = Buffers(most_rows), Buffers(1)
+
+        properties = profile.properties("decode", graphs.geometry)
+        shared = {
+            layer: (
+                BlockAttention(graphs, index, shapes.rows, self._core, properties),
+                _NewRows(graphs.layer_tensors(index), most_rows),
+            )
+            for layer, index in {layer: index for index, layer in enumerate(layers)}.items()
+        }
+        self._attention = [shared[layer] for layer in layers]
+        self._cache = self.new_cache(shapes.windows[-1])
+        self._loaded = False
+        self._running: tuple[KVCache, Call] | None = None
+        self._callbacks = Callbacks()
+
+    def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
+        self._load_stages(wanted)
+        for (attention, _), layer in zip(self._attention, self._cache.layers, strict=True):
+            for rows in self.shapes.rows if layer is self._cache.layers[0] else ():
+                if wanted() and (count := min(rows, self.shapes.max_context - start)) > 0:
+                    attention.prepare(layer, start, count)
+
+    def cache_for(self, window: int) -> KVCache:
+        return self._cache
+
+    def clear(self) -> None:
+        self._cache = self.new_cache(self.shapes.windows[-1])
+
+    def run(self, cache: KVCache, call: Call) -> None:
+        if not self._loaded:
+            self._load_stages(lambda: True)
+        arrays, count = self._buffers.arrays, len(call.token_ids)
+        fill_rows(
+            arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call, len(cache.tokens)
+        )
+        arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
+        self._running = cache, call
+        with self._calling():
+            for layers in self._layer_runs:
+                self._stages[layers].run(call.rows)
+            # The residual stream keeps a NaN that 8-bit activations hide from later rows.
+            if not all(math.isfinite(arrays[name][:count].sum()) for name in self._last_inputs):
+                raise NumericalError
+
+    def logits(self, row: int) -> np.ndarray:
+        arrays = self._row_buffers.arrays
+        for name in self._last_inputs:
+            arrays[name][0] = self._buffers.arrays[name][row]
+        with self._calling():
+            self._stages[self._last_segment].run(1)
+            self._stages[HEAD].run(1)
+        return arrays[LOGITS][0]
+
+    def commit(self, cache: KVCache, token_ids: Sequence[int]) -> None:
+        cache.tokens += token_ids  # each call-out has put its rows in place, to attend to them
+
+    @property
+    def arithmetic(self) -> str:
+        return digest([self._projections, *(each.arithmetic for each, _ in self._attention)])
+
+    def _attend(self, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
+        assert self._running is not None
+        cache, call = self._running
+        layer, (attention, new_rows) = cache.layers[index], self._attention[index]
+        start, count = len(cache.tokens), len(call.token_ids)
+        layer.write(new_rows.convert(inputs, call.rows), start, count)
+        query = inputs[0].data[0]  # [heads, rows, size]
+        attended = output.data.reshape(call.rows, len(query), -1)
+        # No later layer reads the last one's result, so only rows with logits need it.
+        first = count - call.num_logits if index == len(cache.layers) - 1 else 0
+        if count - first < call.rows:
+            attended[:first] = attended[count:] = 0
+        if first < count:
+            out = attended[first:count].swapaxes(0, 1)
+            attention.attend(layer, query[:, first:count], start + first, out)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        quietly = np.errstate(all="ignore")  # a NaN is reported once, at the end
+        with explaining("The device failed in a call"), self._callbacks.allowed(), quietly:
+            yield
+
+    def _load_stages(self, wanted: Callable[[], bool]) -> None:
+        parts: list[range | str] = [*self._layer_runs, HEAD, self._last_segment]
+
+        def load(part: range | str) -> None:
+            if part not in self._stages and wanted():
+                self._stages[part] = self._compile(part)
+
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILING_AT_ONCE), "compile")
+        try:
+            with explaining("The CPU cannot compile the model"):
+                list(pool.map(load, parts))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if not self._loaded and len(self._stages) == len(parts):
+            self._loaded = True
+            release_heap()
+
+    def _compile(self, part: range | str) -> Stage:
+        stage = Stage(self.graphs, self._core)
+        role: Role = "head" if part == HEAD else "decode"
+        properties = self.profile.properties(role, self.graphs.geometry)
+        if isinstance(part, str):
+            stage.compile(stage.read(part), [1], properties, self._row_buffers)
+        else:
+            # Without a cycle, the weights are freed as soon as the executor is.
+            stage.attend = partial(
+                self._callbacks.call, CallOutExecutor._attend, weakref.proxy(self)
+            )
+            stage.compile(stage.join(part), self.shapes.rows, properties, self._buffers)
+        return stage
+
+
+class _NewRows:
+    """A call-out's keys and values, in the cache's types. The plugin passes only f32."""
+
+    def __init__(self, tensors: Sequence[CacheTensor], most_rows: int) -> None:
+        self._by_token: list[np.ndarray] = []
+        self._pairs: list[tuple[ov.Node, np.ndarray]] = []
+        for pair in zip(tensors[::2], tensors[1::2], strict=True):
+            widths = [tensor.heads * tensor.size for tensor in pair]
+            array = np.zeros((1, most_rows, sum(widths)), pair[0].dtype)
+            for tensor, part in zip(pair, np.split(array, widths[:1], 2), strict=True):
+                self._by_token.append(part.reshape(1, most_rows, tensor.heads, -1).swapaxes(1, 2))
+            self._pairs.append(
+                (ops.convert(ops.parameter([-1] * 3, np.float32), array.dtype), array)
+            )
+
+    def convert(self, inputs: Sequence[ov.Tensor], rows: int) -> list[np.ndarray]:
+        """Returns each as ``[1, heads, rows, size]``. The first input is the query."""
+        for number, (converter, array) in enumerate(self._pairs, 1):
+            if rows == 1:
+                array[:, :1] = inputs[number].data
+            else:  # OpenVINO takes longer to start than numpy, and is then eight times as fast
+                converter.evaluate(
+                    [ov.Tensor(array[:, :rows], shared_memory=True)], [inputs[number]]
+                )
+        return self._by_token

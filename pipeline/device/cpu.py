@@ -1,0 +1,98 @@
+"""The CPU's profile. It follows from what the plugin does on this CPU, not from a table."""
+
+import hashlib
+import os
+import platform
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from pipeline.config import Properties
+from pipeline.device.memory import mapped_zeros
+from pipeline.device.profile import Profile, Role, Rows
+from pipeline.graph.integer import INT8_FORMATS
+from pipeline.graph.nodes import floats
+from pipeline.graph.spec import Geometry, GraphForm
+
+INT4_GROUPS = (128, 64, 32)
+
+_ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+_ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA")
+_VNNI_ROWS = Rows(decode=1, prefill=(32, 128), balance=10, drafts=8)
+_OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafts=4)
+
+
+def cpu_profile(overrides: Properties) -> Profile:
+    common = {
+        # bf16, the plugin's choice on some servers, would round the integer sums.
+        "INFERENCE_PRECISION_HINT": "f32",
+        # Models call each other, and each would move the threads to its own choice of cores.
+        "ENABLE_CPU_PINNING": False,
+        _ACTIVATION_GROUP: 32,
+    }
+    core = ov.Core()
+    in_f32 = "f32" in str((common | dict(overrides))["INFERENCE_PRECISION_HINT"]).replace(
+        "float", "f"
+    )
+    trial = core.compile_model(_trial_model(), "CPU", common | dict(overrides))
+    # A value that is a thousandth of its neighbour is lost in 8 bits, and kept in floating point.
+    products = trial(np.resize(np.array([1, 0.001], np.float32), (1, 64))).to_tuple()
+    in_floats = [f for f, y in zip(INT8_FORMATS, products, strict=True) if y[0, 0] > 0.016]
+    has_vnni = len(in_floats) < len(INT8_FORMATS)
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+
+    def properties(role: Role, geometry: Geometry) -> Properties:
+        return common | {_ACTIVATION_GROUP: _activation_group(role, geometry)} | dict(overrides)
+
+    def rows(geometry: Geometry) -> Rows:
+        formats = geometry.weight_formats
+        fast = has_vnni and all(format_.quantised for format_ in formats)
+        return _VNNI_ROWS if fast else _OTHER_ROWS
+
+    return Profile(
+        device="CPU",
+        label="CPU",
+        form=GraphForm(
+            call_out=True,
+            transposed_keys=True,
+            transposed_values=False,
+            half_precision=False,
+            masked_score=-1e30,
+            integer_formats=tuple(in_floats) if in_f32 and on_x86 else (),
+            dynamic_quantisation=has_vnni,
+        ),
+        int4_groups=INT4_GROUPS,
+        rows=rows,
+        windows=tuple(2**power for power in range(9, 16)),
+        properties=properties,
+        allocate=mapped_zeros,
+        target=(
+            core.get_property("CPU", "FULL_DEVICE_NAME"),
+            *core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),
+            str(trial.get_property("INFERENCE_NUM_THREADS")),
+            *(os.environ.get(name, "") for name in _ISA_VARIABLES),
+            hashlib.sha256(np.array(products).tobytes()).hexdigest(),
+        ),
+    )
+
+
+def _activation_group(role: Role, geometry: Geometry) -> int:
+    """The activations that share a scale. Larger groups are faster and less accurate."""
+    if role == "head":  # it takes one row, so that integers would save no time
+        return 0
+    return int(os.environ.get("XG", 32))
+
+
+def _trial_model() -> ov.Model:
+    """Sums every second input, with int8 weights in each of ``INT8_FORMATS``."""
+    row = ops.parameter([1, 64], np.float32)
+    weights = np.resize(np.array([0, 1], np.int8), (64, 64))
+    scales = floats(np.linspace(1, 2, 64).reshape(64, 1))
+    zero_points = np.arange(64, dtype=np.uint8).reshape(64, 1)
+    signed, unsigned, zero = (
+        ops.convert(ops.constant(values), "f32")
+        for values in (weights, weights.astype(np.uint8) + zero_points, zero_points)
+    )
+    matrices = (ops.multiply(whole, scales) for whole in (signed, ops.subtract(unsigned, zero)))
+    return ov.Model([ops.matmul(row, matrix, False, True) for matrix in matrices], [row])

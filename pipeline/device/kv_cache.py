@@ -1,0 +1,242 @@
+"""The KV cache: the host's tensors, in blocks of slots, and the tokens whose rows they hold."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+import openvino as ov
+
+import kvcopy
+from pipeline.device.profile import Allocator
+from pipeline.graph.spec import CacheTensor
+from pipeline.graph.static import Graphs
+
+# Attention pays for whole blocks. Smaller ones would cost a long prompt more than they save a reply.
+BLOCK_SIZE = 256
+# How far a sequence can be cut back, for a retry or an edit, where a layer has a sliding window.
+ROLLBACK_TOKENS = 1024
+
+_TOKEN_AXIS = 2  # of ``CacheTensor.by_token``
+
+
+@dataclass(frozen=True)
+class LayerRows:
+    """A layer's rows for the tokens from ``first`` on. Each array is one block of them all."""
+
+    tensors: Sequence[CacheTensor]
+    sliding_window: int
+    first: int
+    arrays: Sequence[np.ndarray]
+
+    def resumes_at(self, length: int) -> bool:
+        return self.first <= first_visible(length, self.sliding_window)
+
+    def views(self, stop: int) -> list[np.ndarray]:
+        """``[1, heads, tokens, size]``, for the tokens before ``stop``."""
+        pairs = zip(self.tensors, self.arrays, strict=True)
+        return [tensor.by_token(array)[:, :, : stop - self.first] for tensor, array in pairs]
+
+
+class LayerCache:
+    """One layer's state. With a sliding window its blocks are a ring, which drops old rows."""
+
+    def __init__(
+        self, tensors: Sequence[CacheTensor], sliding_window: int, arrays: list[np.ndarray]
+    ) -> None:
+        self.tensors = tensors
+        self.sliding_window = sliding_window
+        self.arrays = arrays
+        self._views = [t.by_token(array) for t, array in zip(tensors, arrays, strict=True)]
+        self.num_blocks, _, self.block_size, _ = self._views[0].shape
+        self.first = 0  # the oldest token that still has its row
+        self._copy_seconds = 0.0
+        self.copy_path = kvcopy.backend()
+        self._inputs: dict[tuple[int, int], dict[int, ov.Tensor]] = {}
+        self._plans: dict[int, tuple[object, int, kvcopy.Plan]] = {}
+
+    def resumes_at(self, length: int) -> bool:
+        """Whether the token after the first ``length`` finds all the rows that it attends to."""
+        return self.first <= first_visible(length, self.sliding_window)
+
+    def write(self, sources: Sequence[np.ndarray], start: int, count: int) -> None:
+        """Copies the first ``count`` rows of ``[1, heads, rows, size]`` to position ``start``.
+
+        ``sources`` is a list that the caller reuses, so its layout is checked once for a block.
+        """
+        began, done = time.perf_counter(), 0
+        self.first = max(self.first, start + count - self.num_blocks * self.block_size)
+        while done < count:
+            block, slot = divmod(start + done, self.block_size)
+            length = min(count - done, self.block_size - slot)
+            self.copy_path = self._plan(sources, block % self.num_blocks).run(done, slot, length)
+            done += length
+        self._copy_seconds += time.perf_counter() - began
+
+    def read(self, stop: int, start: int = 0) -> LayerRows:
+        """A copy of the rows that are held, up to position ``stop``."""
+        first = min(max(self.first, start), stop)
+        arrays = [np.empty(t.shape(stop - first), t.dtype) for t in self.tensors]
+        rows = LayerRows(self.tensors, self.sliding_window, first, arrays)
+        for pairs in self._beside(rows, first, stop):
+            kvcopy.Plan([(held, copy) for copy, held in pairs], _TOKEN_AXIS).run()
+        return rows
+
+    def load(self, rows: LayerRows, stop: int) -> None:
+        """Replaces the content with ``rows``, up to position ``stop``."""
+        began = time.perf_counter()
+        self.first = min(stop, max(rows.first, stop - self.num_blocks * self.block_size))
+        for pairs in self._beside(rows, self.first, stop):
+            self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
+        self._copy_seconds += time.perf_counter() - began
+
+    def inputs(self, first: int, blocks: int) -> dict[int, ov.Tensor]:
+        """A run of blocks, as the first inputs of a model."""
+        if (inputs := self._inputs.get((first, blocks))) is None:
+            runs = (ov.Tensor(a[first : first + blocks], shared_memory=True) for a in self.arrays)
+            inputs = self._inputs[first, blocks] = dict(enumerate(runs))
+        return inputs
+
+    def take_copy_seconds(self) -> float:
+        """The time that copies into this layer have taken since it was last asked for."""
+        seconds, self._copy_seconds = self._copy_seconds, 0.0
+        return seconds
+
+    def _plan(self, sources: Sequence[np.ndarray], block: int) -> kvcopy.Plan:
+        known = self._plans.get(id(sources))
+        if known is None or known[1] != block:
+            targets = (view[block : block + 1] for view in self._views)
+            plan = kvcopy.Plan(zip(sources, targets, strict=True), _TOKEN_AXIS)
+            known = self._plans[id(sources)] = sources, block, plan
+        return known[2]
+
+    def _beside(
+        self, rows: LayerRows, start: int, stop: int
+    ) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+        """Views of the same tokens in ``rows`` and here: part of a block, or whole ones."""
+        while start < stop:
+            block, slot = divmod(start % (self.num_blocks * self.block_size), self.block_size)
+            length = min(stop - start, self.block_size - slot)
+            whole = min((stop - start) // self.block_size, self.num_blocks - block)
+            blocks = whole if length == self.block_size else 1
+            pairs = []
+            for dense, view in zip(rows.views(start + blocks * length), self._views, strict=True):
+                tokens = dense[0, :, start - rows.first :]
+                by_block = tokens.reshape(len(tokens), blocks, length, -1, copy=False).swapaxes(
+                    0, 1
+                )
+                pairs.append((by_block, view[block : block + blocks, :, slot : slot + length]))
+            yield pairs
+            start += blocks * length
+
+
+@dataclass
+class State:
+    """What a model has computed for ``tokens``. Each layer says where it can be resumed."""
+
+    layers: Sequence[LayerRows | LayerCache]
+    tokens: list[int]
+    long_rope: bool = False  # the keys were rotated for a sequence past the model's RoPE switch
+
+    def reusable(self, tokens: list[int], long_rope: bool) -> int:
+        """How many leading ``tokens`` need not be computed again."""
+        length = shared_length(self.tokens, tokens) if long_rope == self.long_rope else 0
+        return length if all(layer.resumes_at(length) for layer in self.layers) else 0
+
+    def bytes_of(self, start: int, stop: int) -> int:
+        """The size of the rows that are held for these positions."""
+        return sum(
+            tensor.bytes_per_token * max(0, stop - max(start, layer.first))
+            for layer in self.layers
+            for tensor in layer.tensors
+        )
+
+    @property
+    def size(self) -> int:
+        return self.bytes_of(0, len(self.tokens))
+
+
+@dataclass
+class Snapshot(State):
+    """A state that is set aside or saved, with no unused slots."""
+
+    layers: Sequence[LayerRows]
+
+
+@dataclass
+class KVCache(State):
+    """``tokens`` lists only rows that are complete, so the cache is valid wherever work stops."""
+
+    layers: Sequence[LayerCache]
+
+    @classmethod
+    def empty(cls, graphs: Graphs, slots: int, rows: int, allocate: Allocator) -> "KVCache":
+        """For ``slots`` tokens, of which a call adds up to ``rows``."""
+        block_size, layers = _block_size(graphs, slots), []
+        for index, layer in enumerate(graphs.geometry.layers):
+            tensors = graphs.layer_tensors(index)
+            blocks = _num_blocks(layer.sliding_window, slots, block_size, rows)
+            arrays = [allocate(t.shape(block_size, blocks), t.dtype) for t in tensors]
+            layers.append(LayerCache(tensors, layer.sliding_window, arrays))
+        return cls(layers, [])
+
+    def truncate(self, length: int) -> None:
+        """``length`` is 0, or one that ``reusable`` has returned."""
+        del self.tokens[length:]
+        for layer in self.layers:
+            layer.first = min(layer.first, length)
+
+    def snapshot(self) -> Snapshot:
+        layers = [layer.read(len(self.tokens)) for layer in self.layers]
+        return Snapshot(layers, list(self.tokens), self.long_rope)
+
+    def load(self, source: State, length: int) -> None:
+        """Replaces the content with the first ``length`` tokens of ``source``."""
+        self.tokens, self.long_rope = [], source.long_rope
+        for layer, rows in zip(self.layers, source.layers, strict=True):
+            layer.load(rows if isinstance(rows, LayerRows) else rows.read(length), length)
+        self.tokens = source.tokens[:length]
+
+
+def first_visible(position: int, sliding_window: int) -> int:
+    """The oldest token that the one at ``position`` attends to."""
+    return max(0, position + 1 - sliding_window) if sliding_window else 0
+
+
+def visible(positions: np.ndarray, slots: np.ndarray, sliding_window: int) -> np.ndarray:
+    """``[positions, slots]``: whether the token at a position attends to the one in a slot."""
+    distances = positions[:, None] - slots
+    return (distances >= 0) & (distances < sliding_window) if sliding_window else distances >= 0
+
+
+def cache_bytes(graphs: Graphs, slots: int, rows: int) -> int:
+    """The size of a full cache, as ``KVCache.empty`` would make it."""
+    block_size = _block_size(graphs, slots)
+    return block_size * sum(
+        _num_blocks(layer.sliding_window, slots, block_size, rows) * bytes_per_token
+        for layer, bytes_per_token in zip(graphs.geometry.layers, graphs.layer_bytes, strict=True)
+    )
+
+
+def _block_size(graphs: Graphs, slots: int) -> int:
+    return BLOCK_SIZE if graphs.form.call_out else slots  # an inline window is one block
+
+
+def _num_blocks(sliding_window: int, slots: int, block_size: int, rows: int) -> int:
+    if sliding_window:
+        slots = min(slots, sliding_window + ROLLBACK_TOKENS + rows)
+    return ceil(slots / block_size)
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the common prefix. List comparison runs in C, so halve rather than walk."""
+    low, high = 0, min(len(first), len(second))
+    middle = high
+    while low < high:
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+        middle = (low + high + 1) // 2
+    return low

@@ -1,0 +1,77 @@
+"""How much memory this process may use, the context that fits in it, and a cache's allocation."""
+
+import ctypes
+import math
+import mmap
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from pipeline.device.kv_cache import cache_bytes
+from pipeline.device.profile import Profile
+from pipeline.errors import InvalidInput
+from pipeline.graph.static import Graphs
+
+_RUNTIME_BYTES = 500 << 20
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    available: int
+
+    @classmethod
+    def now(cls) -> "Memory":
+        system = psutil.virtual_memory()
+        limit = _CONTAINER_LIMIT.read_text("ascii").strip() if _CONTAINER_LIMIT.exists() else ""
+        total = min(system.total, int(limit)) if limit.isdigit() else system.total
+        return cls(total, min(system.available, total))
+
+
+def context_limit(
+    graphs: Graphs, profile: Profile, memory: Memory, wanted: int | None, rows: int
+) -> int:
+    """``wanted`` if it is possible, or else the default, for calls of up to ``rows`` rows."""
+    geometry = graphs.geometry
+
+    def cache(slots: int) -> int:
+        return cache_bytes(graphs, slots, rows)
+
+    def needed(window: int) -> float:
+        if graphs.form.call_out:
+            return cache(window)
+        # The smaller windows have caches too. A model has one layer's scores, keys and values.
+        layer = geometry.layers[0]
+        scratch = 3 * 4 * (layer.heads * rows + 2 * layer.kv_heads * layer.key_size)
+        return 1.5 * cache(window) + window * scratch
+
+    if wanted is None:
+        spare = memory.available - geometry.weight_bytes - _RUNTIME_BYTES
+        fitting = [window for window in profile.windows if needed(window) <= 0.8 * spare]
+        return min(geometry.max_positions, max(fitting, default=profile.windows[0]) // 256 * 256)
+    if wanted > geometry.max_positions:
+        raise InvalidInput(
+            f"max_context is {wanted:,}, but this model takes at most {geometry.max_positions:,}."
+        )
+    if cache(wanted) > memory.total:
+        raise InvalidInput(
+            f"max_context={wanted:,} needs {cache(wanted) / 1e9:.1f} GB for the KV cache, "
+            f"and this machine has {memory.total / 1e9:.1f} GB. Lower it, or use kv='int8'."
+        )
+    return wanted
+
+
+def mapped_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Starts on a page, and takes memory only for the pages that are written to."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+
+
+def release_heap() -> None:
+    """Returns freed memory to the system. glibc would keep blocks of up to 32 MB for itself."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

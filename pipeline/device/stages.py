@@ -1,0 +1,140 @@
+"""Compiles runs of segments for the CPU, each with a call-out where a layer's attention goes."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import openvino as ov
+
+from pipeline.config import Properties
+from pipeline.graph.mapped import MappedFile
+from pipeline.graph.nodes import model_of, result
+from pipeline.graph.segments import ENABLED, port_name_parts, side_by_side
+from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, attended_name, call_out_names
+from pipeline.graph.static import Graphs, segment_name
+
+# Takes a layer's index, the call-out's inputs (the query, then the new rows) and its output.
+Attend = Callable[[int, Sequence[ov.Tensor], ov.Tensor], None]
+
+_infer = ov._pyopenvino.InferRequest.infer  # without the wrapper, which looks into every input
+
+
+def infer(request: ov.InferRequest, inputs: dict[int, ov.Tensor]) -> None:
+    """Runs on this thread, so that a call-out needs no other to wake up."""
+    _infer(request, inputs, True, False)
+
+
+class Buffers:
+    """An array ``[rows, ...]`` for each named input and output. Stages pass values on in them."""
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows = most_rows
+        self.arrays = {name: np.zeros(most_rows, np.int32) for name in (TOKENS, POSITIONS, LENGTH)}
+
+    def view(self, name: str, shape: Sequence[int], rows: int, dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape)
+        array = self.arrays.setdefault(name, np.zeros((self._most_rows, size // rows), dtype))
+        return array.reshape(-1)[:size].reshape(shape)
+
+
+class CallOut(ov.Op):
+    """A layer's attention, as an operation that the plugin hands back to Python."""
+
+    def __init__(
+        self, inputs: list[ov.Output], layer: int, width: int, stage: "weakref.ref[Stage]"
+    ) -> None:
+        self._layer, self._width, self._stage = layer, width, stage
+        super().__init__(self, inputs)
+        self._owner.call_outs.append(self)
+
+    @property
+    def _owner(self) -> "Stage":
+        stage = self._stage()
+        assert stage is not None
+        return stage
+
+    def validate_and_infer_types(self) -> None:
+        rows = self.get_input_partial_shape(0)[2]
+        self.set_output_type(0, ov.Type.f32, ov.PartialShape([1, rows, self._width]))
+
+    def clone_with_new_inputs(self, inputs: list[ov.Output]) -> "CallOut":
+        return CallOut(list(inputs), self._layer, self._width, self._stage)
+
+    def has_evaluate(self) -> bool:
+        return True
+
+    def evaluate(self, outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor]) -> bool:
+        self._owner.attend(self._layer, inputs, outputs[0])
+        return True
+
+
+class Stage:
+    """One compiled model: some segments, at several row counts, with one copy of their weights."""
+
+    def __init__(self, graphs: Graphs, core: ov.Core) -> None:
+        self._graphs, self._core = graphs, core
+        self._files = [MappedFile(graphs.ir_weights)]
+        self.attend: Attend
+        self.call_outs: list[CallOut] = []
+        # A Python operation refers to itself, so it is never freed, nor is the graph above it.
+        weakref.finalize(self, _detach, self.call_outs).atexit = False
+
+    def read(self, part: str) -> ov.Model:
+        self._files.append(MappedFile(self._graphs.weights(part)))
+        model = self._files[-1].read_model(self._core, self._graphs.graph(part))
+        self._files[0].resolve(model)
+        return model
+
+    def join(self, indices: range) -> ov.Model:
+        """These segments, each followed by its layer's attention."""
+        values: dict[str, ov.Output] = {}
+        segments = [self.read(segment_name(index)) for index in indices]
+        given: dict[str, ov.Node] = {}
+        for index, segment in zip(indices, segments, strict=True):
+            for node in segment.get_parameters():
+                name = node.get_friendly_name()
+                if name in values or given.setdefault(name, node) is not node:
+                    node.output(0).replace(values.get(name) or given[name].output(0))
+            values |= {
+                node.get_friendly_name(): node.input_value(0) for node in segment.get_results()
+            }
+            names = call_out_names(index, self._graphs.kv)
+            layer = self._graphs.geometry.layers[index]
+            inputs, width = [values.pop(name) for name in names], layer.heads * layer.value_size
+            values[attended_name(index)] = CallOut(inputs, index, width, weakref.ref(self)).output(
+                0
+            )
+        needed = {name for names in self._graphs.segment_inputs[indices.stop :] for name in names}
+        return model_of([result(name, values[name]) for name in values if name in needed], "stage")
+
+    def compile(
+        self, model: ov.Model, row_counts: Sequence[int], properties: Properties, buffers: Buffers
+    ) -> None:
+        # The plugin's own disk cache could not read a call-out back.
+        properties = {**properties, "CACHE_DIR": ""}
+        model = side_by_side(model, row_counts)
+        originals = list(self.call_outs)
+        self.compiled = self._core.compile_model(model, "CPU", properties)
+        _detach(originals)  # the plugin has made its own copies
+        for file in self._files:
+            file.release_pages()
+        self._request = self.compiled.create_infer_request()
+        self._enabled: dict[int, np.ndarray] = {}
+        for port in (*self.compiled.inputs, *self.compiled.outputs):
+            name, rows = port_name_parts(port.get_node().get_friendly_name())
+            if name == ENABLED:
+                self._enabled[rows] = self._request.get_tensor(port).data
+            else:
+                array = buffers.view(name, list(port.shape), rows, port.element_type.to_dtype())
+                self._request.set_tensor(port, ov.Tensor(array, shared_memory=True))
+
+    def run(self, rows: int) -> None:
+        for count, switch in self._enabled.items():
+            switch[0] = count == rows
+        infer(self._request, {})
+
+
+def _detach(call_outs: list[CallOut]) -> None:
+    for call_out in call_outs:
+        call_out.set_arguments([])

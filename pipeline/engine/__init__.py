@@ -1,0 +1,1 @@
+"""The generation loop: schedule, run, sample, commit."""

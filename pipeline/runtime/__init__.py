@@ -1,1 +1,0 @@
-"""Runs the rewritten graphs: devices, compiled models and the KV cache."""

@@ -57,8 +57,17 @@ def identity_of(files: ModelFiles, store: Store, executor: Executor) -> Identity
         "properties": digest(properties),
         # Only what is switched on, so that a new choice leaves saved caches valid where it is off.
         "form": digest({name: value for name, value in form.items() if value}),
-        "arithmetic": executor.arithmetic,
+        "arithmetic": _arithmetic(executor),
     }
+
+
+def _arithmetic(executor: Executor) -> str | None:
+    """The probes try a few rows, and another instruction set may change only one in twenty."""
+    if executor.arithmetic is None:
+        return None
+    profile = executor.profile
+    instruction_sets = profile.core().get_property(profile.device, "OPTIMIZATION_CAPABILITIES")
+    return digest([executor.arithmetic, sorted(instruction_sets)])
 
 
 def difference(saved: Identity, own: Identity) -> str | None:

@@ -29,8 +29,8 @@ Record = dict[str, Any]
 
 PARTS = ("speed", "restore", "facts")
 REPLY_TOKENS = 24
-ROOM = 64  # tokens left free, so that a prompt and its reply stay in one window
-RUNG = 1024
+ROOM = 64  # tokens left free, so that a prompt and its reply stay within the stated length
+STRETCH = 1024
 PLACES = ("boat shed", "library", "bell tower", "wine cellar", "greenhouse", "archive", "stable")
 FILLER = (
     ("The baker", "A teacher", "The old ferryman", "Her cousin", "The surveyor", "A young vet"),
@@ -84,8 +84,8 @@ class Reader:
         self._token_ids = token_ids
 
     def advance(self, length: int) -> None:
-        """Goes a window at a time, so that models can be loaded outside the timed calls."""
-        stops = [stop for stop in range(RUNG - ROOM, length, RUNG) if stop > len(self.prompt)]
+        """Goes in stretches, to report progress. The layers compile outside the timed calls."""
+        stops = [stop for stop in range(STRETCH - ROOM, length, STRETCH) if stop > len(self.prompt)]
         for stop in [*stops, length]:
             self.prompt = self._token_ids[:stop]
             self.llm.prepare(self.prompt)
@@ -114,7 +114,7 @@ def measure_speed(readers: list[Reader], length: int, rounds: int) -> list[Recor
             "kv": reader.kv,
             "length": length,
             "window": (layout := reader.llm.kv_layout()).window,
-            "cache_mb": layout.window * layout.bytes_per_token / 1e6,
+            "cache_mb": layout.window_bytes[layout.windows.index(layout.window)] / 1e6,
             "ms_per_token": median(samples[reader.kv]),
             "speed_over_fp16": median(ratios[reader.kv]),
             "worst_round": min(ratios[reader.kv]),

@@ -57,7 +57,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--no-model", action="store_true", help="report on the machine, and load no model")
-    add("--compile", action="store_true", help="compile every shape now, instead of timing")
+    add(
+        "--compile",
+        action="store_true",
+        help="instead of timing, compile every shape for an NPU into the cache; on the CPU, "
+        "check that the model compiles, and cache its rewritten graphs and probe",
+    )
     add("--list", action="store_true", help="list the cached models")
     add("--remove", metavar="NAME", help="remove a model from the cache, or one entry by its id")
     add_model_arguments(parser)

@@ -1,9 +1,10 @@
 """The reports as lines of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pipeline.doctor.report import Report
 
+_WINDOWS_LISTED = 3  # an NPU has no more; the CPU's are evenly spaced
 _BACKENDS = {
     "native": "native (C)",
     "copy_to": "copy_to, the slower fallback. Install with a C compiler, and unset KVCOPY_BACKEND.",
@@ -30,7 +31,7 @@ def machine_lines(report: Report) -> Iterator[str]:
 def model_lines(model: Report) -> Iterator[str]:
     yield _line("Model", f"{model['name']}, {' and '.join(model['weights'])}")
     yield _line("Runs on", ". ".join(filter(None, [model["device"], model["device_reason"]])))
-    yield _line("Windows", " / ".join(f"{window:,}" for window in model["windows"]))
+    yield _line("Windows", _windows(model["windows"]))
     if check := model["self_check"]:
         yield _line(
             "Self-check",
@@ -46,6 +47,8 @@ def model_lines(model: Report) -> Iterator[str]:
             f"first token in {timing['first_token_seconds']:.2f} s for {timing['prompt_tokens']} "
             f"tokens, then {timing['tokens_per_second']:.1f} tokens/s",
         )
+    elif model["device"] == "CPU":
+        yield _line("Compiled", "without error, and not kept. The graphs and the probe are cached")
     else:
         yield _line("Compiled", "every shape is in the cache")
 
@@ -55,6 +58,12 @@ def entry_lines(entries: list[Report], verb: str) -> Iterator[str]:
         size = _size(entry["bytes"])
         yield f"{entry['id']}  {entry['kind']:10} {size:>9}  {entry['last_used']}  {entry['label']}"
     yield f"{verb} {_size(sum(entry['bytes'] for entry in entries))} in {len(entries)} entries."
+
+
+def _windows(windows: Sequence[int]) -> str:
+    if len(windows) <= _WINDOWS_LISTED:
+        return " / ".join(f"{window:,}" for window in windows)
+    return f"{windows[0]:,} to {windows[-1]:,}, in steps of {windows[1] - windows[0]:,}"
 
 
 def _line(name: str, text: str) -> str:

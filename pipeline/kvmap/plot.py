@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from pipeline.kvmap.ranges import OUTLIER_RATIO, channel_ratios
-from pipeline.kvmap.report import ROLES, Report
+from pipeline.kvmap.report import ROLES, Report, shown_windows
 from pipeline.kvmap.run import Run
 
 _ERROR_LINES = (
@@ -71,7 +71,7 @@ def _errors(axes: Axes, report: Report) -> None:
 
 
 def _sizes(axes: Axes, report: Report) -> None:
-    windows = report["windows"]
+    windows = shown_windows(report)
     bars = axes.bar([f"{w['tokens']:,}" for w in windows], [w["bytes"] / 1e6 for w in windows])
     axes.bar_label(bars, fmt="{:,.1f}")
     axes.margins(y=0.1)

@@ -33,8 +33,18 @@ def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
     }
     if run:
         for layer, pair in zip(layers, run.layers, strict=True):
+            layer["first_token"] = len(run.token_ids) - pair[0].shape[2]
             for role, rows in zip(ROLES, pair, strict=True):
                 layer[role] = measure(rows, role, layout.kv)
         report["tokens"] = len(run.token_ids)
         report["copies"] = [asdict(copy) for copy in run.copies]
     return report
+
+
+def shown_windows(report: Report) -> list[dict[str, int]]:
+    """The doublings and the last: the CPU has a window for every block."""
+    shown: list[dict[str, int]] = []
+    for window in report["windows"][:-1]:
+        if not shown or window["tokens"] >= 2 * shown[-1]["tokens"]:
+            shown.append(window)
+    return [*shown, report["windows"][-1]]

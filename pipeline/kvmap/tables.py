@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from pipeline.kvmap.ranges import OUTLIER_RATIO
-from pipeline.kvmap.report import ROLES, Report
+from pipeline.kvmap.report import ROLES, Report, shown_windows
 
 _CHANNELS_SHOWN = 6
 
@@ -48,17 +48,24 @@ def _layers(report: Report) -> str:
 
 
 def _windows(report: Report) -> str:
+    title, last = f"{report['bytes_per_token']:,} bytes per token", report["windows"][-1]
+    if last["bytes"] < last["tokens"] * report["bytes_per_token"]:
+        sliding = sum(bool(layer["sliding_window"]) for layer in report["layers"])
+        title += f", until the {sliding} layers with a sliding window stop growing"
     return _table(
-        f"{report['bytes_per_token']:,} bytes per token",
+        title,
         ["Window", "Total"],
-        ([f"{w['tokens']:,}", f"{w['bytes'] / 1e6:,.2f} MB"] for w in report["windows"]),
+        ([f"{w['tokens']:,}", f"{w['bytes'] / 1e6:,.2f} MB"] for w in shown_windows(report)),
     )
 
 
 def _ranges(report: Report) -> str:
+    title = f"Measured on {report['tokens']:,} tokens"
+    if firsts := [layer["first_token"] for layer in report["layers"] if layer["first_token"]]:
+        held = " or ".join(f"{report['tokens'] - first:,}" for first in sorted(set(firsts)))
+        title += f", of which {len(firsts)} layers with a sliding window hold only the last {held}"
     return _table(
-        f"Measured on {report['tokens']:,} tokens. An outlier channel's RMS is over "
-        f"{OUTLIER_RATIO} times its head's median.",
+        f"{title}. An outlier channel's RMS is over {OUTLIER_RATIO} times its head's median.",
         ["Layer", "Head"]
         + [f"{name} {column}" for name in "KV" for column in ("range", "int8 error", "outliers")],
         (

@@ -7,7 +7,7 @@ import pytest
 from pipeline import Cancelled, StaticLLMPipeline
 from pipeline.chat.display import Display
 from pipeline.chat.session import Session
-from pipeline.runtime.stages import Stages
+from pipeline.device.call_out import CallOutExecutor
 
 
 @pytest.mark.parametrize("earlier", [[], ["Hello"]], ids=["empty chat", "one turn"])
@@ -32,17 +32,18 @@ def test_a_cancelled_read_is_not_saved(model, tmp_path, monkeypatch, earlier):
 def test_leaving_does_not_wait_for_every_model_to_be_prepared(model, monkeypatch):
     llm = StaticLLMPipeline(model, "CPU")
     session = Session(llm, Display(), {}, system=None)
-    loading, loaded, load = Event(), [], Stages.get
+    loading, loaded, load = Event(), [], CallOutExecutor._compile
 
-    def load_until_someone_waits(stages, rows, window):
-        loaded.append(rows)
+    def load_until_someone_waits(executor, part):
+        loaded.append(part)
         loading.set()
         deadline = time.monotonic() + 10  # reached only by a failure
-        while llm._turns.nobody_waits() and time.monotonic() < deadline:
+        while llm._lock.nobody_waits() and time.monotonic() < deadline:
             time.sleep(0.001)
-        return load(stages, rows, window)
+        return load(executor, part)
 
-    monkeypatch.setattr(Stages, "get", load_until_someone_waits)
+    monkeypatch.setattr("pipeline.device.call_out._COMPILING_AT_ONCE", 1)
+    monkeypatch.setattr(CallOutExecutor, "_compile", load_until_someone_waits)
     with ThreadPoolExecutor(1) as background:
         preparing = background.submit(session.prepare)
         assert loading.wait(60)

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from pipeline import InvalidInput, StaticLLMPipeline
-from pipeline.runtime.runner import Runner
+from pipeline.engine.runner import Runner
 from tests.decoding.scripted import CHAT, TOOLS, WEATHER
 from tests.decoding.test_structured_output import PERSON
 
@@ -65,13 +65,14 @@ def test_a_stream_refuses_a_bad_schema_before_it_is_read(drafting):
 
 
 def test_a_grammar_that_ends_inside_a_draft_stops_cleanly(real, monkeypatch):
-    checked, decode = [], Runner.decode
+    checked, run = [], Runner.run
 
-    def spy(runner, tokens, rows):
-        checked.append(list(tokens))
-        return decode(runner, tokens, rows)
+    def spy(runner, step, tokens, length, num_logits):
+        if num_logits:
+            checked.append(list(tokens[-num_logits:]))  # a token and its drafts
+        run(runner, step, tokens, length, num_logits)
 
-    monkeypatch.setattr(Runner, "decode", spy)
+    monkeypatch.setattr(Runner, "run", spy)
     overshot = False
     for numbers in ([4, 7], [4, 7, 1], [4, 7, 1, 9]):
         prompt = f"{numbers} is the list\n" * 4

@@ -4,6 +4,8 @@ import numpy as np
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STABLE_MODEL = FIXTURES / "exported-2025"
+# With it, a tiny Gemma 3's sliding-window layers have a ring of one block.
+SHORT_ROLLBACK = "pipeline.device.kv_cache.ROLLBACK_TOKENS", 16
 
 
 def some_tokens(count, seed=0):

@@ -3,9 +3,16 @@ import pytest
 
 from pipeline import StaticLLMPipeline, through_int8
 from pipeline.api.contents import contents_of
+from pipeline.device.kv_cache import KVCache, LayerCache
 from pipeline.graph.spec import CacheTensor
-from pipeline.runtime.cache import KVCache
-from tests.kv.helpers import STABLE_MODEL, cache_of, continuation, relative_error, some_tokens
+from tests.kv.helpers import (
+    SHORT_ROLLBACK,
+    STABLE_MODEL,
+    cache_of,
+    continuation,
+    relative_error,
+    some_tokens,
+)
 from tests.support.reference import reference_model
 
 
@@ -27,9 +34,9 @@ def test_the_cache_equals_past_key_values(tiny, family, kv_heads):
 
 @pytest.mark.parametrize("kv", ["fp16", "int8"])
 def test_the_arrays_are_read_only_and_stay_as_they_were(kv):
-    llm = StaticLLMPipeline(STABLE_MODEL, "CPU", kv=kv, max_context=128)
+    llm = StaticLLMPipeline(STABLE_MODEL, "CPU", kv=kv, max_context=256)
     assert np.shape(llm.kv_cache()) == (2, 2, 1, 2, 0, 8)
-    before = cache_of(llm, some_tokens(128))  # a full window, where a slice needs no copy
+    before = cache_of(llm, some_tokens(256))  # a full block, where a slice needs no copy
     layers = llm.kv_cache()
     assert not any(array.flags.writeable for pair in layers for array in pair)
     cache_of(llm, some_tokens(20, seed=1))
@@ -54,6 +61,20 @@ def test_through_int8_rounds_as_an_int8_cache_does():
 def test_transposed_values_come_back_in_the_usual_order():
     rows = np.arange(24, dtype=np.float16).reshape(1, 2, 4, 3)
     tensors = [CacheTensor(0, role, 2, 3, "float16", role == "value") for role in ("key", "value")]
-    [(key, value)] = contents_of(KVCache(tensors, [rows, rows.swapaxes(2, 3).copy()], [5, 6]))
+    layer = LayerCache(tensors, 0, [rows, rows.swapaxes(2, 3).copy()])
+    [(key, value)] = contents_of(KVCache([layer], [5, 6]).snapshot())
     np.testing.assert_array_equal(key, rows[:, :, :2])
     np.testing.assert_array_equal(value, key)
+
+
+def test_a_sliding_window_layer_gives_its_last_rows(tiny, monkeypatch):
+    def layers():
+        llm = StaticLLMPipeline(tiny("gemma3").ir, "CPU")
+        continuation(llm, some_tokens(600), tokens=1)
+        return llm.kv_cache()
+
+    whole = layers()
+    monkeypatch.setattr(*SHORT_ROLLBACK)
+    for ours, all_rows, count in zip(layers(), whole, [256, 256, 600, 256], strict=True):
+        assert np.shape(all_rows)[3] == 600
+        np.testing.assert_array_equal(ours, np.array(all_rows)[:, :, :, -count:])

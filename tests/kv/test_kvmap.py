@@ -9,9 +9,12 @@ from safetensors.numpy import load_file
 import kvcopy
 from pipeline import PipelineError, StaticLLMPipeline
 from pipeline.kvmap import __main__ as command
+from pipeline.kvmap.plot import draw
 from pipeline.kvmap.ranges import measure
+from pipeline.kvmap.report import build_report
 from pipeline.kvmap.run import run_text
-from tests.kv.helpers import STABLE_MODEL, cache_of, some_tokens
+from pipeline.kvmap.tables import as_text
+from tests.kv.helpers import SHORT_ROLLBACK, STABLE_MODEL, cache_of, continuation, some_tokens
 
 TEXT = "The cache holds a key and a value\nfor every token, naïvely. " * 2
 
@@ -87,11 +90,46 @@ def test_every_copy_is_listed_with_its_path(monkeypatch, backend):
     assert {copy.path for copy in copies} == {kvcopy.backend()}
 
 
-def test_a_move_up_the_ladder_is_told_from_new_rows(tiny):
+def test_the_cpu_moves_no_rows_as_the_cache_grows(tiny):
     llm = StaticLLMPipeline(tiny("llama", max_position_embeddings=2048).ir, "CPU")
-    edge = next(window for window in llm.kv_layout().windows if window >= 1024)
-    copies = run_text(llm, some_tokens(edge + 5)).copies
-    assert [copy.tokens for copy in copies if copy.kind == "window"] == [edge]
+    copies = run_text(llm, some_tokens(1029)).copies
+    assert {copy.kind for copy in copies} == {"prefill", "decode"}
+
+
+def test_of_many_windows_the_doublings_and_the_last_are_shown():
+    llm = StaticLLMPipeline(STABLE_MODEL, "CPU")
+    run = run_text(llm, "a")
+    windows = [{"tokens": n, "bytes": 128 * n} for n in range(256, 30_000, 256)]
+    report = build_report(llm, run) | {"windows": windows}
+    expected = ["256", "512", "1,024", "2,048", "4,096", "8,192", "16,384", "29,952"]
+    assert [line.split()[0] for line in as_text(report).splitlines() if "MB" in line] == expected
+    (sizes,) = (axes for axes in draw(report, run).axes if axes.get_xlabel() == "window")
+    assert [label.get_text() for label in sizes.get_xticklabels()] == expected
+
+
+def test_sliding_window_layers_are_reported_as_they_are_held(kvmap, tiny, monkeypatch):
+    monkeypatch.setattr(*SHORT_ROLLBACK)
+    model, text = tiny("gemma3").ir, TEXT * 6
+    llm = StaticLLMPipeline(model, "CPU")
+    count = len(llm.encode(text))
+    assert count > 256
+    files = "--dump", "kv.safetensors", "--plot", "kv.png"
+    report = json.loads(kvmap("--prompt", text, "--json", *files, model=model))
+    per_token = 2 * 32 * 2  # of a layer
+    assert all(w["bytes"] == (w["tokens"] + 3 * 256) * per_token for w in report["windows"])
+    blocks = [layer["tensors"][0]["shape"][0] for layer in report["layers"]]
+    assert blocks == [1, 1, report["window"] // 256, 1]
+    firsts = [layer["first_token"] for layer in report["layers"]]
+    assert firsts == [count - 256, count - 256, 0, count - 256]
+
+    continuation(llm, text, tokens=1)
+    dumped = load_file("kv.safetensors")
+    for index, (key, _) in enumerate(llm.kv_cache()):
+        np.testing.assert_array_equal(dumped[f"layers.{index}.key"], key)
+        assert report["layers"][index]["key"]["max"] == key.max()
+    tables = as_text(report)
+    assert "3 layers with a sliding window stop growing" in tables
+    assert "3 layers with a sliding window hold only the last 256" in tables
 
 
 def test_outlier_channels_are_found_in_their_head():

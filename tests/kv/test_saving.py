@@ -3,16 +3,25 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import sys
 
 import numpy as np
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from pipeline import InvalidInput, Restored, StaticLLMPipeline, StorageError
 from pipeline.api import cache_file
-from tests.kv.helpers import FIXTURES, STABLE_MODEL, cache_of, continuation, some_tokens
+from tests.kv.helpers import (
+    FIXTURES,
+    SHORT_ROLLBACK,
+    STABLE_MODEL,
+    cache_of,
+    continuation,
+    some_tokens,
+)
 
 MESSAGES = [{"role": "user", "content": "é 中文 \ud83d \0"}, {"role": "assistant", "content": ""}]
 TOKENS, OTHER_TOKENS = some_tokens(40), some_tokens(30, seed=1)
@@ -79,24 +88,93 @@ def test_the_rope_regime_is_kept(tiny, tmp_path):
         assert (reply.logprobs == expected.logprobs) == bool(cached)
 
 
-def test_a_version_1_file_opens_whole_and_is_used(llm):
+def test_a_version_1_file_opens_whole_and_its_rows_are_computed_again(llm):
     reference = np.load(STABLE_MODEL / "reference.npz")
     tokens = reference["token_ids"].tolist()
     llm.reset()
     restored = llm.restore(FIXTURES / "conversation-v1.safetensors")
     messages = [{"role": "user", "content": "Grüß dich"}, {"role": "assistant", "content": "你好"}]
-    assert restored == Restored(tokens[:24], messages, True, None)
+    assert restored == Restored(tokens[:24], messages, False, restored.reason)
+    assert "form of the graph" in restored.reason
 
     reply = continuation(llm, tokens[:25], tokens=1)
-    assert reply.cached_tokens == 24
+    assert reply.cached_tokens == 0
     logits = reference["logits"][24]
     expected = logits - np.logaddexp.reduce(logits)
     assert reply.token_ids == [logits.argmax()]
     for candidate in reply.logprobs[0].top:
         assert candidate.logprob == pytest.approx(expected[candidate.token_id], abs=0.03)
-    restored_rows = np.array(llm.kv_cache())
+    _, saved = content(FIXTURES / "conversation-v1.safetensors")
+    for index, (key, value) in enumerate(llm.kv_cache()):
+        for role, rows in (("key", key.swapaxes(2, 3)[..., :24]), ("value", value[:, :, :24])):
+            np.testing.assert_allclose(saved[f"past.{index}.{role}"], rows, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.skipif(not __cpu_features__.get("AVX512F"), reason="needs more than AVX2")
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+def test_a_file_from_another_instruction_set_gives_the_cold_reply(tiny, tmp_path, weights):
+    model, path, prompt = tiny("llama", weights).ir, tmp_path / "chat", some_tokens(300)
+    program = (
+        "import sys, pipeline; llm = pipeline.StaticLLMPipeline(sys.argv[1], 'CPU');"
+        f"llm.generate({prompt[:280]}, max_new_tokens=1); llm.save(sys.argv[2])"
+    )
+    limits = {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
+    subprocess.run(
+        [sys.executable, "-c", program, model, path], env=os.environ | limits, check=True
+    )
+    llm = StaticLLMPipeline(model, "CPU")
+    cold = continuation(llm, prompt)
     llm.reset()
-    np.testing.assert_allclose(restored_rows, cache_of(llm, tokens[:25]), atol=0.01, rtol=0.01)
+    restored = llm.restore(path)
+    reply = continuation(llm, prompt)
+    assert restored.token_ids == prompt[:280]
+    assert reply.cached_tokens == (280 if restored.cache_used else 0)
+    assert (reply.token_ids, reply.logprobs) == (cold.token_ids, cold.logprobs)
+
+
+@pytest.mark.parametrize("kv", ["fp16", "int8"])
+def test_a_ring_that_has_dropped_rows_continues_exactly(tiny, tmp_path, monkeypatch, kv):
+    model, path, prompt = tiny("gemma3").ir, tmp_path / "chat", some_tokens(620)
+    roomy = StaticLLMPipeline(model, "CPU", kv=kv)
+    expected = continuation(roomy, prompt)
+    monkeypatch.setattr(*SHORT_ROLLBACK)
+    llm = StaticLLMPipeline(model, "CPU", kv=kv)
+    continuation(llm, prompt[:600], tokens=1)
+    assert [key.shape[2] for key, _ in llm.kv_cache()] == [256, 256, 600, 256]
+    llm.save(path)
+    for other in (llm, roomy):
+        continuation(other, some_tokens(700, seed=1), tokens=1)
+        assert other.restore(path) == Restored(prompt[:600], None, True, None)
+        reply = continuation(other, prompt)
+        assert (reply.cached_tokens, reply.logprobs) == (600, expected.logprobs)
+        other.restore(path)
+        assert continuation(other, prompt[:300]).cached_tokens == 0  # those rows are gone
+
+
+def test_a_file_that_lacks_needed_rows_is_refused(tiny, tmp_path):
+    llm, path = StaticLLMPipeline(tiny("gemma3").ir, "CPU"), tmp_path / "chat"
+    cache_of(llm, TOKENS)
+    llm.save(path)
+    metadata, whole = cache_file.read(path)
+    whole = {name: array.copy() for name, array in whole.items()}
+    expected = continuation(llm, [*TOKENS, 7])
+
+    def keep_last(layer, keys, values):
+        key, value = f"past.{layer}.key", f"past.{layer}.value"
+        rows = {key: whole[key][..., -keys:].copy(), value: whole[value][:, :, -values:].copy()}
+        cache_file.write(path, metadata, whole | rows)
+
+    # Layer 0 has a window of 24, which includes the next token. Layer 2 has none.
+    for cut in [(0, 22, 22), (0, 40, 23), (2, 39, 39)]:
+        keep_last(*cut)
+        assert_refused(llm, path, "damaged")
+    cache_file.write(path, metadata, {n: t for n, t in whole.items() if n != "past.3.key"})
+    assert_refused(llm, path, "damaged")
+
+    keep_last(0, 23, 23)
+    assert llm.restore(path).cache_used
+    reply = continuation(llm, [*TOKENS, 7])
+    assert (reply.cached_tokens, reply.logprobs) == (len(TOKENS), expected.logprobs)
 
 
 def test_an_empty_cache_can_be_saved(llm, saved):
@@ -145,11 +223,14 @@ def test_a_cache_is_used_only_where_it_is_valid(saved, tmp_path, change, options
     assert llm.kv_layout().tokens == (0 if reason else len(TOKENS))
 
 
-def test_a_cache_from_another_graph_form_is_not_used(llm, saved):
+@pytest.mark.parametrize(
+    ("part", "reason"), [("form", "form of the graph"), ("arithmetic", "other arithmetic")]
+)
+def test_a_cache_that_was_computed_in_another_way_is_not_used(llm, saved, part, reason):
     metadata, tensors = cache_file.read(saved)
-    identity = json.loads(metadata["identity"]) | {"form": "another"}
+    identity = json.loads(metadata["identity"]) | {part: "another"}
     cache_file.write(saved, metadata | {"identity": json.dumps(identity)}, tensors)
-    assert "form of the graph" in llm.restore(saved).reason
+    assert reason in llm.restore(saved).reason
     assert continuation(llm, OTHER_TOKENS).cached_tokens == len(OTHER_TOKENS) - 1
 
 

@@ -3,11 +3,12 @@ from unittest.mock import patch
 
 import pytest
 
+from pipeline import StaticLLMPipeline
 from tests.npu.helpers import WINDOWS, load
 
 
 def _small_windows():
-    return patch("pipeline.runtime.npu._WINDOWS", WINDOWS)
+    return patch("pipeline.device.npu._WINDOWS", WINDOWS)
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +22,7 @@ def filled_cache(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("filled")
     with _small_windows():
         load(tiny("llama", "int8").ir, cache_dir=folder).close()
+    StaticLLMPipeline(tiny("llama", "int8").ir, "CPU", cache_dir=folder).close()  # the fallback
     return folder
 
 

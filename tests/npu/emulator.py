@@ -11,23 +11,30 @@ from unittest.mock import patch
 import numpy as np
 import openvino as ov
 
+from pipeline.config import Config
+from pipeline.device.inline import InlineExecutor
+from pipeline.device.memory import Memory
+from pipeline.device.npu import Npu, npu_profile
+from pipeline.device.shapes import choose_shapes
+from pipeline.engine.loop import Engine
 from pipeline.graph.static import Graphs
-from pipeline.runtime.memory import Memory
-from pipeline.runtime.npu import Npu, npu_profile
-from pipeline.runtime.runner import Runner
-from pipeline.runtime.setup import Setup
 from pipeline.store import Store
+from tests.npu.helpers import files_of
 
 PROFILE = npu_profile(Npu(), {"NPUW_DEVICES": "CPU"})
 
 
 def emulated(model, *, rounding=True, store=None, **arguments):
-    """A runner on the emulator, and the largest value of each of its operations so far."""
-    setup = Setup(model, Store(), **arguments)
-    graphs = Graphs.of(setup.files(PROFILE), PROFILE.form, setup.kv, store or setup.store)
-    emulator = Emulator(graphs, rounding)
-    shapes = setup.shapes(graphs, PROFILE, Memory.now())
-    return Runner(graphs, PROFILE, shapes, emulator, setup.shelf()), emulator.largest
+    """An engine on the emulator, and the largest value of each of its operations so far."""
+    config, largest = Config(model, **arguments), defaultdict(float)  # by node
+    graphs = Graphs.of(files_of(model, PROFILE), PROFILE.form, config.kv, store or Store())
+
+    def load(shape):
+        graph = ov.Core().read_model(graphs.graph(shape.part))
+        return _Request(graphs.pin(graph, shape), rounding, largest)
+
+    shapes = choose_shapes(graphs, PROFILE, config, Memory.now())
+    return Engine(InlineExecutor(graphs, PROFILE, shapes, load), 0, None), largest
 
 
 @contextmanager
@@ -36,22 +43,9 @@ def unprotected():
     with (
         TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         patch("pipeline.graph.rewrite.keep_in_range"),
-        patch("pipeline.graph.rewrite.take_waves_from_host", return_value=()),
+        patch("pipeline.graph.rewrite.take_rope_tables_from_host", return_value=()),
     ):
         yield Store(folder)
-
-
-def all_logits(runner, ids):
-    return np.array([row.copy() for row in runner.all_logits(ids)])
-
-
-class Emulator:
-    def __init__(self, graphs, rounding):
-        self._graphs, self._rounding = graphs, rounding
-        self.largest = defaultdict(float)  # by node
-
-    def load(self, shape, role):
-        return _Request(self._graphs.pinned(ov.Core(), shape), self._rounding, self.largest)
 
 
 class _Request:

@@ -1,25 +1,25 @@
-"""Ways in which a device may compute wrongly without an error. The CPU's form is left alone."""
+"""Ways in which a device may compute wrongly without an error. The CPU's executor is left alone."""
 
 import os
 
 import numpy as np
 import openvino as ov
 
-from pipeline.runtime.stage import Stage
+from pipeline.device.inline import Body, InlineExecutor
 
-_RUN, _COMMIT = Stage.run, Stage.commit
+_RUN, _COMMIT = Body.run, InlineExecutor.commit
 
 
 def _reading(distort):
-    def run(stage, cache, tokens, length):
-        if stage._form.half_precision:
-            stage._bind(cache)
-            for tensor, array in zip(cache.tensors, cache.arrays, strict=True):
+    def run(body, cache, call):
+        body._bind(cache)
+        for layer in cache.layers:
+            for tensor, array in zip(layer.tensors, layer.arrays, strict=True):
                 seen = distort(tensor, array.copy(), len(cache.tokens))
-                stage._call.request.set_tensor(tensor.name, ov.Tensor(seen))
-        return _RUN(stage, cache, tokens, length)
+                body.request.set_tensor(tensor.name, ov.Tensor(seen))
+        _RUN(body, cache, call)
 
-    return "run", run
+    return "pipeline.device.inline.Body.run", run
 
 
 def _nan_in_last_slots(tensor, array, count):
@@ -37,18 +37,21 @@ def _newest_rows_stale(tensor, array, count):
     return array
 
 
-def _commit_loses_a_row(stage, tokens, *arguments):
-    if stage._form.half_precision:
-        stage._new_rows[1][..., len(tokens) - 1] = 0
-    _COMMIT(stage, tokens, *arguments)
+def _commit_loses_a_row(executor, cache, token_ids):
+    executor._last.new_rows[0][1][:, :, len(token_ids) - 1] = 0
+    _COMMIT(executor, cache, token_ids)
 
 
-# Each has the method of Stage to replace, its replacement, and what the check should say.
+# Each has the method to replace, its replacement, and what the check should say.
 FAULTS = {
     "NaN in the last window": (*_reading(_nan_in_last_slots), "not finite in .* of 128"),
     "wrong layout": (*_reading(_values_not_transposed), "logits differ"),
     "stale rows": (*_reading(_newest_rows_stale), "logits differ"),
-    "lost row": ("commit", _commit_loses_a_row, "cached rows differ"),
+    "lost row": (
+        "pipeline.device.inline.InlineExecutor.commit",
+        _commit_loses_a_row,
+        "cached rows differ",
+    ),
 }
 
 

@@ -3,6 +3,8 @@
 import numpy as np
 
 from pipeline import StaticLLMPipeline
+from pipeline.sources import obtain
+from pipeline.store import Store
 
 ON_CPU = {"NPUW_DEVICES": "CPU"}
 LABEL = "CPU (through the NPU plugin)"
@@ -13,6 +15,14 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
 def load(model, device="NPU", properties=None, **arguments):
     arguments = {"max_context": WINDOWS[-1], "prefill_rows": 32} | arguments
     return StaticLLMPipeline(model, device, properties=ON_CPU | (properties or {}), **arguments)
+
+
+def files_of(model, profile):
+    return obtain(model, weights=None, int4_groups=profile.int4_groups, store=Store())
+
+
+def executor_of(llm):
+    return llm._engine.executor
 
 
 def random_ids(count):

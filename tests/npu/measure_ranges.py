@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from pipeline import StaticLLMPipeline
 from pipeline.graph.nodes import consumers
-from tests.npu.emulator import all_logits, emulated, unprotected
+from tests.npu.emulator import emulated, unprotected
 
 CHAT = [
     {"role": "user", "content": "What does this print?\n\nfor n in range(3):\n    print(n * 1024)"},
@@ -40,8 +40,8 @@ def kind_of(node):
 
 
 def measure(model, ids, **arguments):
-    runner, largest = emulated(model, max_context=256, prefill_rows=len(ids), **arguments)
-    logits, by_kind = all_logits(runner, ids), defaultdict(float)
+    engine, largest = emulated(model, max_context=256, prefill_rows=len(ids), **arguments)
+    logits, by_kind = engine.all_logits(ids), defaultdict(float)
     for node, value in largest.items():
         by_kind[kind_of(node)] = max(by_kind[kind_of(node)], value)
     return logits, by_kind

@@ -8,11 +8,10 @@ import openvino as ov
 import pytest
 
 from pipeline import DeviceUnavailable, InvalidInput, StaticLLMPipeline
-from pipeline.runtime.compiler import Compiler
-from pipeline.runtime.npu import Npu, find_npu
-from pipeline.runtime.stage import Stage
+from pipeline.device.npu import Npu, find_npu
+from pipeline.kvmap.run import run_text
 from tests.npu.faults import FAULTS, abort
-from tests.npu.helpers import GREEDY, LABEL, WINDOWS, load, random_ids
+from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, load, random_ids
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 without_npu = pytest.mark.skipif(bool(find_npu(ov.Core())), reason="needs a machine with no NPU")
@@ -35,16 +34,21 @@ def test_a_second_start_compiles_and_checks_nothing(model, cache, caplog):
 
 def test_a_reply_never_waits_for_a_model(model, cache, monkeypatch):
     llm = load(model, cache_dir=cache)
-    monkeypatch.delattr(Compiler, "_import")
+    monkeypatch.delattr(executor_of(llm), "_load_model")
     assert llm.generate(random_ids(40), **GREEDY).finish_reason == "length"
     assert llm.kv_layout().window == WINDOWS[-1]
 
 
+def test_a_move_to_a_larger_window_is_told_from_new_rows(model, cache):
+    copies = run_text(load(model, cache_dir=cache), random_ids(WINDOWS[0] + 5)).copies
+    assert [copy.tokens for copy in copies if copy.kind == "window"] == [WINDOWS[0]]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, fault):
-    method, faulty, message = FAULTS[fault]
+    target, faulty, message = FAULTS[fault]
     with monkeypatch.context() as patch:
-        patch.setattr(Stage, method, faulty)
+        patch.setattr(target, faulty)
         with pytest.raises(DeviceUnavailable, match=message):
             load(model, cache_dir=cache, self_check="again")
     with pytest.raises(DeviceUnavailable, match=message):
@@ -61,7 +65,7 @@ def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, faul
 
 
 def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatch, caplog):
-    monkeypatch.setattr("pipeline.runtime.devices.Npu", lambda: Npu(driver="2"))
+    monkeypatch.setattr("pipeline.device.devices.Npu", lambda: Npu(driver="2"))
     load(model, cache_dir=cache)
     assert "Compiling 5 of 5" in caplog.text
     assert "Checking" in caplog.text
@@ -69,18 +73,17 @@ def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatc
 
 def test_blobs_that_do_not_load_are_made_again(model, cache, caplog):
     expected = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
-    for blob in cache.rglob("*.blob"):  # the CPU's too, which the check needs
+    for blob in cache.rglob("*.blob"):
         blob.write_bytes(bytes(blob.stat().st_size))
     reply = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
     assert reply.logprobs == expected.logprobs
-    assert "The CPU cannot load" in caplog.text
     assert f"The {LABEL} cannot load" in caplog.text
 
 
 def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):
     shutil.rmtree(cache / "compiled")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.runtime.batch_compiler.main", abort)
+        patch.setattr("pipeline.device.compiler.main", abort)
         with pytest.raises(DeviceUnavailable, match="compiler crashed"):
             load(model, cache_dir=cache)
     caplog.clear()

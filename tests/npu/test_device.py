@@ -5,7 +5,7 @@ import openvino as ov
 import pytest
 
 from pipeline import StaticLLMPipeline
-from pipeline.runtime.npu import find_npu, npu_profile
+from pipeline.device.npu import find_npu, npu_profile
 from tests.npu.helpers import GREEDY
 
 NPU = find_npu(ov.Core())

@@ -7,10 +7,9 @@ import sys
 import pytest
 
 import kvcopy
-from pipeline.doctor import diagnosis
+from pipeline.doctor import diagnosis, display
 from pipeline.doctor.__main__ import main
 from pipeline.errors import InvalidInput
-from pipeline.runtime.stage import Stage
 from pipeline.store import Store
 from tests.npu.faults import FAULTS
 from tests.npu.helpers import LABEL
@@ -36,9 +35,9 @@ def test_it_checks_and_times_the_model(doctor, cache):
 
 
 def test_a_failed_check_fails_the_command_until_it_passes(doctor, monkeypatch):
-    method, faulty, message = FAULTS["stale rows"]
+    target, faulty, message = FAULTS["stale rows"]
     with monkeypatch.context() as patch:
-        patch.setattr(Stage, method, faulty)
+        patch.setattr(target, faulty)
         status, text = doctor("--property", "NPUW_DEVICES=CPU", "--json")
     model = json.loads(text)["model"]
     assert (status, model["device"], message in model["device_reason"]) == (1, "CPU", True)
@@ -46,19 +45,36 @@ def test_a_failed_check_fails_the_command_until_it_passes(doctor, monkeypatch):
     assert doctor("--property", "NPUW_DEVICES=CPU", "--compile")[0] == 0
 
 
-def test_after_compiling_ahead_nothing_is_compiled(doctor, caplog):
-    caplog.set_level("INFO", "pipeline")
-    doctor("--device", "CPU", "--prefill-rows", 16, "--compile")
-    assert "Compiling" in caplog.text
-    caplog.clear()
-    doctor("--device", "CPU", "--prefill-rows", 16)
-    assert "Compiling" not in caplog.text
+def test_after_compiling_ahead_nothing_is_added_to_the_cache(doctor, tmp_path):
+    def entries():
+        return {entry.path: entry.kind for entry in Store(tmp_path / "new").entries()}
+
+    options = "--device", "CPU", "--cache-dir", tmp_path / "new", "--no-speculate"
+    assert "not kept" in doctor(*options, "--compile")[1]
+    ahead = entries()
+    assert {"graphs", "probes"} <= set(ahead.values())
+    assert "compiled" not in ahead.values()
+    doctor(*options)
+    assert entries() == ahead
+
+
+@pytest.mark.parametrize(
+    ("windows", "text"),
+    [
+        ((1024, 4096, 5056), "1,024 / 4,096 / 5,056"),
+        (range(256, 32769, 256), "256 to 32,768, in steps of 256"),
+    ],
+)
+def test_the_line_of_windows_is_short(doctor, windows, text):
+    model = json.loads(doctor("--device", "CPU", "--compile", "--json")[1])["model"]
+    lines = display.model_lines(model | {"windows": windows})
+    assert ["Windows", text] in [line.split(maxsplit=1) for line in lines]
 
 
 def test_a_model_is_listed_and_removed(doctor, cache):
     Store(cache).fetch("exports", 1, lambda folder: None, label="tiny-llama-2, int8")
     entries = json.loads(doctor("--list", "--json")[1])["entries"]
-    assert {"graphs", "compiled", "verdicts"} < {entry["kind"] for entry in entries}
+    assert {"graphs", "compiled", "probes", "verdicts"} < {entry["kind"] for entry in entries}
     with pytest.raises(InvalidInput, match="nothing named 'tiny'"):
         doctor("--remove", "tiny")
     doctor("--remove", "tiny-llama")

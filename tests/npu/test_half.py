@@ -7,9 +7,10 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
+from pipeline import NumericalError
+from pipeline.device.executor import Call
 from pipeline.graph.nodes import floats, of_type, redirect
-from pipeline.runtime.cache import KVCache
-from tests.npu.emulator import all_logits, emulated, unprotected
+from tests.npu.emulator import emulated, unprotected
 from tests.npu.helpers import random_ids
 from tests.support.reference import reference_logits
 
@@ -25,13 +26,13 @@ SHAPES = {"max_context": 128, "prefill_rows": 64}
 )
 def test_a_family_matches_transformers_in_fp16(tiny, family, length):
     model, ids = tiny(family), random_ids(length)
-    runner, _ = emulated(model.ir, **SHAPES)
-    assert abs(all_logits(runner, ids) - reference_logits(model.checkpoint, ids)).max() < TOLERANCE
+    engine, _ = emulated(model.ir, **SHAPES)
+    assert abs(engine.all_logits(ids) - reference_logits(model.checkpoint, ids)).max() < TOLERANCE
 
 
 def test_an_int8_cache_loses_nothing_more_in_fp16(tiny):
     exact, rounded = (
-        all_logits(emulated(tiny("llama").ir, rounding=r, kv="int8", **SHAPES)[0], random_ids(99))
+        emulated(tiny("llama").ir, rounding=r, kv="int8", **SHAPES)[0].all_logits(random_ids(99))
         for r in (False, True)
     )
     assert np.sqrt(np.mean(np.square(exact - rounded))) < 0.05
@@ -49,23 +50,24 @@ def test_a_residual_stream_beyond_fp16_is_held(tiny, tmp_path):
 
     ids = random_ids(64)
     with unprotected() as store:
-        runner, largest = emulated(folder, rounding=False, store=store, **SHAPES)
-        exact = all_logits(runner, ids)
-        overflowed = all_logits(emulated(folder, store=store, **SHAPES)[0], ids)
+        engine, largest = emulated(folder, rounding=False, store=store, **SHAPES)
+        exact = engine.all_logits(ids)
+        with pytest.raises(NumericalError):
+            emulated(folder, store=store, **SHAPES)[0].all_logits(ids)
     projected = max(size for node, size in largest.items() if "down_proj" in node.friendly_name)
     assert projected > float(np.finfo(np.float16).max)
-    assert not abs(overflowed - exact).max() < 4 * TOLERANCE
-    assert abs(all_logits(emulated(folder, **SHAPES)[0], ids) - exact).max() < TOLERANCE
+    assert abs(emulated(folder, **SHAPES)[0].all_logits(ids) - exact).max() < TOLERANCE
 
 
 def test_positions_past_2048_are_right(tiny):
     model = tiny("llama", max_position_embeddings=4096).ir
 
     def last_logits(**arguments):
-        runner, _ = emulated(model, max_context=4096, **arguments)
-        runner.cache = KVCache.empty(runner.graphs.cache_tensors, 4096)
-        runner.cache.tokens = [0] * 4088
-        return np.array([row.copy() for row in runner.decode(random_ids(8), 8)])
+        executor = emulated(model, max_context=4096, **arguments)[0].executor
+        cache = executor.cache_for(4096)
+        cache.tokens = [0] * 4088
+        executor.run(cache, Call(random_ids(8), rows=8, length=4096, num_logits=8))
+        return np.array([executor.logits(row).copy() for row in range(8)])
 
     with unprotected() as store:
         exact = last_logits(rounding=False, store=store)

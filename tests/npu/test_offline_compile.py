@@ -4,12 +4,14 @@ import sys
 
 import pytest
 
+from pipeline.config import Config
+from pipeline.device.compiler import Compiler
+from pipeline.device.memory import Memory
+from pipeline.device.npu import Npu, npu_profile
+from pipeline.device.shapes import choose_shapes
 from pipeline.graph.static import Graphs
-from pipeline.runtime.batch_compiler import BatchCompiler
-from pipeline.runtime.memory import Memory
-from pipeline.runtime.npu import Npu, npu_profile
-from pipeline.runtime.setup import Setup
 from pipeline.store import Store
+from tests.npu.helpers import files_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs the NPU's compiler")
 
@@ -28,9 +30,9 @@ def test_every_shape_compiles(tiny, platform, tiles, family, weights, kv):
         "NPUW_WEIGHTS_BANK_ALLOC": "CPU",  # there is no device to hold the weights
     }
     profile = npu_profile(Npu(platform=platform, tiles=tiles), offline)
-    setup = Setup(tiny(family, weights, **FOLDING).ir, Store(), kv=kv, max_context=1024)
-    graphs = Graphs.of(setup.files(profile), profile.form, kv, setup.store)
-    shapes = setup.shapes(graphs, profile, Memory.now())
-    blobs = BatchCompiler(family, graphs, profile, setup.store, shapes).compile()
+    config, store = Config(tiny(family, weights, **FOLDING).ir, kv=kv, max_context=1024), Store()
+    graphs = Graphs.of(files_of(config.model, profile), profile.form, kv, store)
+    shapes = choose_shapes(graphs, profile, config, Memory.now())
+    blobs = Compiler(family, graphs, profile, store, shapes).compile()
     assert len(blobs) == 3
     assert all(b"\x7fELF" in blob.read_bytes() for blob in blobs)  # the compiler's own format

@@ -5,15 +5,15 @@ import re
 import numpy as np
 import pytest
 
-from pipeline.runtime.cpu import cpu_profile
-from pipeline.runtime.npu import Npu
-from pipeline.runtime.self_check import self_check
-from pipeline.runtime.setup import Setup
-from pipeline.runtime.stage import Stage
+from pipeline.config import Config
+from pipeline.device.call_out import cpu_executor
+from pipeline.device.cpu import cpu_profile
+from pipeline.device.npu import Npu
+from pipeline.device.self_check import self_check
 from pipeline.store import Store
 from tests.engine.helpers import error_against_transformers
 from tests.npu.faults import FAULTS
-from tests.npu.helpers import GREEDY, LABEL, WINDOWS, load, random_ids
+from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, files_of, load, random_ids
 from tests.support.reference import reference_logits
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -29,9 +29,8 @@ def real(smollm, small_windows):
 
 def compiled_parts(llm):
     """How many models the largest blob holds. Those that the CPU compiled each have this header."""
-    return max(
-        blob.read_bytes().count(b"<cnndata") for blob in llm._runner.stages._compiler.compile()
-    )
+    compiler = executor_of(llm)._load_model.__self__
+    return max(blob.read_bytes().count(b"<cnndata") for blob in compiler.compile())
 
 
 def log_softmax(logits):
@@ -68,14 +67,13 @@ def test_a_real_reply_across_a_window_a_cache_hit_and_drafts(real, smollm):
 
 @pytest.mark.parametrize("fault", ["wrong layout", "stale rows"])
 def test_the_probe_is_sensitive_enough_for_a_real_model(real, smollm, monkeypatch, fault):
-    method, faulty, message = FAULTS[fault]
-    monkeypatch.setattr(Stage, method, faulty)
-    setup = Setup(smollm.ir, Store(), max_context=WINDOWS[-1], prefill_rows=32)
+    target, faulty, message = FAULTS[fault]
+    monkeypatch.setattr(target, faulty)
+    config = Config(smollm.ir, max_context=WINDOWS[-1], prefill_rows=32)
     profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
-    cpu = setup.runner(setup.files(profile), profile)
-    verdict = self_check(
-        real._runner.shapes, real.vocabulary_size, lambda: cpu, lambda: real._runner
-    )
+    cpu = cpu_executor(config, Store(), files_of(smollm.ir, profile), profile)
+    device = executor_of(real)
+    verdict = self_check(device.shapes, real.vocabulary_size, lambda: cpu, lambda: device)
     assert re.search(message, verdict.failure)
 
 
@@ -102,7 +100,7 @@ def test_without_folding_every_layer_is_compiled(tiny):
 @pytest.mark.parametrize("dequantises", [True, False], ids=["new compiler", "old compiler"])
 def test_int4_passes_the_check_under_either_compilers_properties(tiny, monkeypatch, dequantises):
     npu = Npu(compiler_dequantises=dequantises)
-    monkeypatch.setattr("pipeline.runtime.devices.Npu", lambda: npu)
+    monkeypatch.setattr("pipeline.device.devices.Npu", lambda: npu)
     llm = load(tiny("llama", "int4", hidden_size=128).ir, max_context=64)
     assert llm.device_check.logit_error < 0.02
 

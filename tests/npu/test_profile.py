@@ -4,19 +4,21 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.config import Config
+from pipeline.device.memory import Memory
+from pipeline.device.npu import Npu, npu_profile
+from pipeline.device.shapes import choose_shapes
 from pipeline.graph.static import Graphs
-from pipeline.runtime.memory import Memory
-from pipeline.runtime.npu import Npu, npu_profile
-from pipeline.runtime.setup import Setup
 from pipeline.store import Store
+from tests.npu.helpers import files_of
 
 ROLES = ("prefill", "decode", "head")
 
 
 @pytest.fixture(scope="module")
 def graphs(tiny):
-    profile, setup = npu_profile(Npu(), {}), Setup(tiny("llama", "int8").ir, Store())
-    return Graphs.of(setup.files(profile), profile.form, "fp16", setup.store)
+    profile = npu_profile(Npu(), {})
+    return Graphs.of(files_of(tiny("llama", "int8").ir, profile), profile.form, "fp16", Store())
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -50,4 +52,4 @@ def test_each_platform_gets_its_options(graphs, platform, tiles, ending):
 def test_there_are_at_most_three_windows(graphs, wanted, windows):
     graphs = replace(graphs, geometry=replace(graphs.geometry, max_positions=131_072))
     profile, memory = npu_profile(Npu(), {}, wanted), Memory(32 << 30, 16 << 30)
-    assert Setup("", Store(), max_context=wanted).shapes(graphs, profile, memory).windows == windows
+    assert choose_shapes(graphs, profile, Config("", max_context=wanted), memory).windows == windows

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from pipeline import NumericalError
-from pipeline.runtime.stage import Stage
+from pipeline.device.call_out import CallOutExecutor
 from pipeline.serve.exchange import Exchange
 from pipeline.serve.formats import CompletionFormat
 from pipeline.serve.schemas import CompletionRequest
@@ -47,7 +47,7 @@ class Client:
 @pytest.fixture
 def at_third_call(llm, monkeypatch):
     def install(action):
-        calls, run = [], Stage.run
+        calls, run = [], CallOutExecutor.run
 
         def counted(*arguments):
             calls.append(None)
@@ -55,7 +55,7 @@ def at_third_call(llm, monkeypatch):
                 action()
             return run(*arguments)
 
-        monkeypatch.setattr(Stage, "run", counted)
+        monkeypatch.setattr(CallOutExecutor, "run", counted)
         return calls
 
     llm.reset()
@@ -79,7 +79,7 @@ def test_no_model_call_follows_a_disconnect(llm, at_third_call, streaming, lengt
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_failing_model_gives_an_error_and_the_next_request_works(llm, at_third_call, streaming):
     def fail():
-        raise NumericalError("Not finite.")
+        raise NumericalError
 
     at_third_call(fail)
     unlucky, following = Client(llm, "Hello", streaming), Client(llm, "Hello", False)
@@ -88,5 +88,5 @@ def test_a_failing_model_gives_an_error_and_the_next_request_works(llm, at_third
             asyncio.run(client.ask(worker))
     assert unlucky.sent[0]["status"] == (200 if streaming else 500)
     last = unlucky.sent[-1]["body"].rpartition(b"data: ")[2]
-    assert json.loads(last)["error"]["message"] == "Not finite."
+    assert json.loads(last)["error"]["message"] == str(NumericalError())
     assert json.loads(following.sent[-1]["body"])["usage"]["completion_tokens"] == 40

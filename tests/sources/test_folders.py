@@ -35,11 +35,11 @@ def test_an_ir_is_used_in_place_without_the_extra(get, ir, store, monkeypatch):
     assert store.entries() == []
 
 
-def test_the_fingerprint_follows_the_content_and_not_the_path(get, ir, tiny):
-    original = get(ir).fingerprint
-    assert get(tiny("llama", "int8").ir).fingerprint == original
+def test_the_fingerprint_follows_the_content_and_not_the_path(get, ir, tiny, store):
+    original = get(ir).fingerprint(store)
+    assert get(tiny("llama", "int8").ir).fingerprint(store) == original
     flip_last_bit(ir / "openvino_model.bin")
-    assert get(ir).fingerprint != original
+    assert get(ir).fingerprint(store) != original
 
 
 @pytest.mark.parametrize("actual", ["fp32", "fp16", "int8", "int4"])

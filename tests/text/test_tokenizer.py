@@ -139,7 +139,7 @@ def test_no_converter_is_needed_even_the_first_time(tmp_path):
         from pipeline.store import Store
         from pipeline.text.tokenizer import Tokenizer
         at = Path(sys.argv[1])
-        files = ModelFiles("", at, at, at, at / TOKENIZER, at / DETOKENIZER, {}, {}, "")
+        files = ModelFiles("", at, at, at, at / TOKENIZER, at / DETOKENIZER, {}, {})
         print(Tokenizer(files, Store(sys.argv[2])).encode("The fox"))
         assert "openvino_tokenizers" not in sys.modules
     """

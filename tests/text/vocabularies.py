@@ -127,7 +127,6 @@ def model_files(folder: Path, config=None, generation_config=None):
         detokenizer=folder / "openvino_detokenizer.xml",
         config=config or {},
         generation_config=generation_config or {},
-        fingerprint="",
     )
 
 

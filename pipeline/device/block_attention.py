@@ -19,8 +19,12 @@ _MOST_ROWS = 128
 # Up to here a call is so short that it should take many blocks. Wider ones take one at a time.
 _NARROW_ROWS = 8
 _MOST_BLOCKS = 16
+_TRIAL_MASKED = 39  # slots
+_LAST_BLOCK_SLOTS = (64, 128, BLOCK_SIZE)  # a wide call multiplies no more of it than that
 # Every other model must agree with this one, bit for bit, or it is not used.
-_REFERENCE = SpanShape(rows=32, blocks=1, masked=True, continues=True, ends=False, fused=False)
+_REFERENCE = SpanShape(
+    rows=32, blocks=1, slots=BLOCK_SIZE, masked=True, continues=True, ends=False, fused=False
+)
 
 
 class _Workspace:
@@ -54,7 +58,7 @@ class _Request:
             self.request.set_tensor(port, tensor)
         if shape.masked:
             mask = self.request.get_tensor(model.inputs[-1]).data
-            self.mask = mask.reshape(shape.blocks, -1, shape.rows, BLOCK_SIZE)
+            self.mask = mask.reshape(shape.blocks, -1, shape.rows, shape.slots)
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,7 @@ class BlockAttention:
 
     @cached_property
     def arithmetic(self) -> str:
-        return hashlib.sha256(self._trial([_REFERENCE] * 2, masked=True).tobytes()).hexdigest()
+        return hashlib.sha256(self._trial([_REFERENCE] * 2, _TRIAL_MASKED).tobytes()).hexdigest()
 
     def _shapes(
         self, rows: int, fused: bool, ring: int, start: int, count: int
@@ -132,9 +136,11 @@ class BlockAttention:
         while block < end:
             blocks = min(_MOST_BLOCKS, end - block, ring - block % ring) if narrow else 1
             slots = range(block * BLOCK_SIZE, (block + blocks) * BLOCK_SIZE)
+            used = min(last + 1 - slots.start, BLOCK_SIZE)
             shapes[block] = SpanShape(
                 rows,
                 blocks,
+                slots=BLOCK_SIZE if narrow else next(n for n in _LAST_BLOCK_SLOTS if n >= used),
                 masked=slots.stop > start or slots.start < first_visible(last, window),
                 # For wide calls these save too little to be worth more models.
                 continues=bool(shapes) or not narrow,
@@ -155,9 +161,9 @@ class BlockAttention:
             if shape.masked:
                 # Spare rows keep whatever query they had, and see what the last real one does.
                 padded = positions[np.minimum(np.arange(shape.rows), count - 1)]
-                slots = block * BLOCK_SIZE + np.arange(shape.blocks * BLOCK_SIZE)
+                slots = block * BLOCK_SIZE + np.arange(shape.blocks * shape.slots)
                 seen = visible(padded, slots, cache.sliding_window)
-                by_block = seen.reshape(1, shape.rows, -1, BLOCK_SIZE).transpose(2, 0, 1, 3)
+                by_block = seen.reshape(1, shape.rows, -1, shape.slots).transpose(2, 0, 1, 3)
                 request.mask[...] = ~by_block * np.float32(self._graphs.form.masked_score)
         workspace = self._workspace(shape.rows)
         mixed, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
@@ -183,13 +189,14 @@ class BlockAttention:
 
     def _is_exact(self, shape: SpanShape) -> bool:
         if shape not in self._agrees:
-            # A model that continues a state gets one from a call of the same rows.
-            before = replace(shape, masked=False, ends=False, continues=False, blocks=1)
-            shapes = [before if shape.rows <= _NARROW_ROWS else shape] * shape.continues + [shape]
+            # A model that adds several blocks to a state gets one from a block before its own.
+            before = replace(shape, blocks=1, masked=True, continues=False, ends=False)
+            shapes = [before] * (shape.continues and shape.blocks > 1) + [shape]
             blocks = sum(each.blocks for each in shapes)
-            expected = self._trial([_REFERENCE] * blocks, shape.masked)
+            unused = BLOCK_SIZE - shape.slots + _TRIAL_MASKED * shape.masked
+            expected = self._trial([_REFERENCE] * blocks, unused)
             try:
-                found = self._trial(shapes, shape.masked)
+                found = self._trial(shapes, unused)
             except RuntimeError:  # the code generator cannot fuse so much on this CPU
                 self._agrees[shape] = False
             else:
@@ -197,8 +204,8 @@ class BlockAttention:
                 self._agrees[shape] = np.array_equal(found, expected[:, rows])
         return self._agrees[shape]
 
-    def _trial(self, shapes: list[SpanShape], masked: bool) -> np.ndarray:
-        """Attention over fixed random blocks. With a mask, the last few slots are unused."""
+    def _trial(self, shapes: list[SpanShape], unused: int) -> np.ndarray:
+        """Attention over fixed random blocks. The last ``unused`` slots follow every query."""
         layer, rows = self._layer, shapes[0].rows
         *firsts, blocks = accumulate((shape.blocks for shape in shapes), initial=0)
         noise = np.random.RandomState(0).standard_normal(4099)  # a prime, so that no rows repeat
@@ -207,9 +214,9 @@ class BlockAttention:
             for tensor in self._tensors
         ]
         cache = LayerCache(self._tensors, 0, arrays)
-        position = blocks * BLOCK_SIZE - (40 if masked else 1)
+        position = blocks * BLOCK_SIZE - unused - 1
         plan = self._plan(dict(zip(firsts, shapes, strict=True)), cache, np.full(rows, position))
-        queries = np.resize(noise[:-6] / 64, (layer.heads, _REFERENCE.rows, layer.key_size))
+        queries = np.resize(noise[:-6] / 16, (layer.heads, _REFERENCE.rows, layer.key_size))
         plan.query[...] = queries[:, np.arange(rows) % _REFERENCE.rows]
         self._planned, out = None, np.empty_like(plan.mixed)  # its masks have been overwritten
         _run(plan, cache, out)

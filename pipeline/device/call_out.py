@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 
@@ -30,8 +30,7 @@ from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
 
 # While a stage compiles, its weights are in memory twice. More stages cost a step more time.
-_STAGE_BYTES = 256 << 20
-_LEAST_STAGES = 4
+_LARGEST_STAGE, _SMALLEST_STAGE = 256 << 20, 32 << 20  # bytes
 _COMPILING_AT_ONCE = 4
 
 
@@ -52,7 +51,10 @@ class CallOutExecutor(Executor):
         self._projections = projections
         self._core = profile.core()
         layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
-        count = max(_LEAST_STAGES, math.ceil(graphs.geometry.weight_bytes / _STAGE_BYTES))
+        size = graphs.geometry.weight_bytes
+        count = math.ceil(
+            max(size / _LARGEST_STAGE, min(size / _SMALLEST_STAGE, _COMPILING_AT_ONCE))
+        )
         edges = sorted({len(layers) * number // count for number in range(count + 1)})
         self._layer_runs = [range(*edge) for edge in pairwise(edges)]
         self._last_segment = segment_name(len(layers))
@@ -151,10 +153,14 @@ class CallOutExecutor(Executor):
 
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILING_AT_ONCE), "compile")
         try:
-            with explaining("The CPU cannot compile the model"):
+            # Python gives no threads once it is exiting. Any other failure comes again below.
+            with suppress(RuntimeError):
                 list(pool.map(load, parts))
         finally:
             pool.shutdown(cancel_futures=True)
+        with explaining("The CPU cannot compile the model"):
+            for part in parts:
+                load(part)
         if not self._loaded and len(self._stages) == len(parts):
             self._loaded = True
             release_heap()

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from types import FrameType
 from typing import Any
 
 # Each callback must win the GIL. A busy thread keeps it this long, and by default for 5 ms.
@@ -55,19 +55,39 @@ class Callbacks:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        # A signal's handler runs as a callback begins, before that can catch anything.
-        in_main = threading.current_thread() is threading.main_thread()
-        handlers = {n: h for n in _SIGNALS if in_main and callable(h := signal.getsignal(n))}
+        with _signals_deferred():
+            try:
+                _interval.shorten()
+                yield
+            except RuntimeError as error:
+                raise self._raised or error from None
+            finally:
+                self._raised = None
+                _interval.restore()
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """A signal's handler would run as a callback begins, before that can catch what it raises."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: h for n in _SIGNALS if in_main and callable(h := signal.getsignal(n))}
+    received: list[int] | None = []
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if received is None:  # another signal has cut the restoring short
+            handlers[number](number, frame)
+        else:
+            received.append(number)
+
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
         try:
-            _interval.shorten()
             for number, handler in handlers.items():
-                signal.signal(number, partial(self.call, handler))
-            yield
-        except RuntimeError as error:
-            raise self._raised or error from None
+                signal.signal(number, handler)
         finally:
-            self._raised = None
-            _interval.restore()
-            for number, handler in handlers.items():
-                if isinstance(now := signal.getsignal(number), partial) and now.args == (handler,):
-                    signal.signal(number, handler)
+            deferred, received = received or [], None
+        for number in deferred:
+            handlers[number](number, None)

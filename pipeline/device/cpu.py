@@ -9,13 +9,12 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import Properties
+from pipeline.device.executor import explaining
 from pipeline.device.memory import mapped_zeros
 from pipeline.device.profile import Profile, Role, Rows
 from pipeline.graph.integer import INT8_FORMATS
 from pipeline.graph.nodes import floats
 from pipeline.graph.spec import Geometry, GraphForm
-
-INT4_GROUPS = (128, 64, 32)
 
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA")
@@ -24,26 +23,27 @@ _OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafts=4)
 
 
 def cpu_profile(overrides: Properties) -> Profile:
-    common = {
+    defaults = {
         # bf16, the plugin's choice on some servers, would round the integer sums.
         "INFERENCE_PRECISION_HINT": "f32",
         # Models call each other, and each would move the threads to its own choice of cores.
         "ENABLE_CPU_PINNING": False,
+        # Activations that share a scale. More are faster, but less accurate than optimum-intel.
         _ACTIVATION_GROUP: 32,
     }
-    core = ov.Core()
-    in_f32 = "f32" in str((common | dict(overrides))["INFERENCE_PRECISION_HINT"]).replace(
-        "float", "f"
-    )
-    trial = core.compile_model(_trial_model(), "CPU", common | dict(overrides))
-    # A value that is a thousandth of its neighbour is lost in 8 bits, and kept in floating point.
+    core, usual = ov.Core(), {**defaults, **overrides}
+    in_f32 = "f32" in str(usual["INFERENCE_PRECISION_HINT"]).replace("float", "f")
+    with explaining("The CPU cannot compile with these settings"):
+        trial = core.compile_model(_trial_model(), "CPU", usual)
+    # A thousandth of its neighbour is lost in 8 bits. In floating point, 32 of them make 0.032.
     products = trial(np.resize(np.array([1, 0.001], np.float32), (1, 64))).to_tuple()
     in_floats = [f for f, y in zip(INT8_FORMATS, products, strict=True) if y[0, 0] > 0.016]
     has_vnni = len(in_floats) < len(INT8_FORMATS)
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
 
     def properties(role: Role, geometry: Geometry) -> Properties:
-        return common | {_ACTIVATION_GROUP: _activation_group(role, geometry)} | dict(overrides)
+        # The head takes one row, so rounding it would cost accuracy and save no time.
+        return {**defaults, _ACTIVATION_GROUP: 0, **overrides} if role == "head" else usual
 
     def rows(geometry: Geometry) -> Rows:
         formats = geometry.weight_formats
@@ -62,7 +62,7 @@ def cpu_profile(overrides: Properties) -> Profile:
             integer_formats=tuple(in_floats) if in_f32 and on_x86 else (),
             dynamic_quantisation=has_vnni,
         ),
-        int4_groups=INT4_GROUPS,
+        int4_groups=(128, 64, 32),
         rows=rows,
         windows=tuple(2**power for power in range(9, 16)),
         properties=properties,
@@ -75,13 +75,6 @@ def cpu_profile(overrides: Properties) -> Profile:
             hashlib.sha256(np.array(products).tobytes()).hexdigest(),
         ),
     )
-
-
-def _activation_group(role: Role, geometry: Geometry) -> int:
-    """The activations that share a scale. Larger groups are faster and less accurate."""
-    if role == "head":  # it takes one row, so that integers would save no time
-        return 0
-    return int(os.environ.get("XG", 32))
 
 
 def _trial_model() -> ov.Model:

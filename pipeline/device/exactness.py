@@ -18,7 +18,7 @@ from pipeline.store import Store, digest
 
 # Every other row count must agree with this one, so that no setting changes a reply.
 _REFERENCE_ROWS = 32
-_TRIAL_ROWS = 4  # that differ from each other
+_TRIAL_ROWS = 32  # that differ from each other; some kernels disagree in only one row of twenty
 _RESULT = "rows.json"
 
 
@@ -33,7 +33,7 @@ def exact_shapes(
         (folder / _RESULT).write_text(json.dumps(found), "utf-8")
 
     properties = repr(sorted(profile.properties("decode", graphs.geometry).items()))
-    key = [graphs.folder.name, profile.target, properties, wanted, _REFERENCE_ROWS]
+    key = [graphs.folder.name, profile.target, properties, wanted, _REFERENCE_ROWS, _TRIAL_ROWS]
     folder = store.fetch("probes", key, build, label=f"{name}: rows that agree on this CPU")
     found, arithmetic = json.loads((folder / _RESULT).read_bytes())
     exact = dict(zip(wanted, found, strict=True))

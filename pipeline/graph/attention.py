@@ -44,6 +44,7 @@ class SpanShape:
 
     rows: int
     blocks: int
+    slots: int  # the first of each block, where the rest would be masked
     masked: bool
     continues: bool  # it takes the state that the blocks before these have left
     ends: bool  # it gives the result, instead of a state
@@ -142,6 +143,12 @@ def span_model(
         return inputs[-1] if dtype == "float32" else ops.convert(inputs[-1], "f32")
 
     stored = [given(t.role, t.dtype, *t.shape(block_size, shape.blocks)) for t in tensors]
+    if shape.slots < block_size:
+        axes = (tensor.token_axis for tensor in tensors)
+        stored = [
+            ops.slice(x, [0], [shape.slots], [1], [axis])
+            for x, axis in zip(stored, axes, strict=True)
+        ]
     keys, values = _dequantised(tensors, stored)
     # Heads that share a key become extra rows, so the cache is never broadcast.
     queries = layer.heads // layer.kv_heads * shape.rows
@@ -151,7 +158,7 @@ def span_model(
 
     scores = _scores(layer, form, query, keys)
     if shape.masked:
-        scores = ops.add(scores, given("mask", "float32", shape.blocks, 1, queries, block_size))
+        scores = ops.add(scores, given("mask", "float32", shape.blocks, 1, queries, shape.slots))
     block_axis, slot_axis = 0, np.int32(3)
     top = ops.reduce_max(scores, slot_axis, True)
     # Weights are whole numbers, so small that f32 sums a block's exactly, in any order.

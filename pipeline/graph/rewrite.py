@@ -86,7 +86,7 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         max_positions=_trusted_positions(config, attentions, rope_switch, max_positions),
         rope_switch=rope_switch,
         weight_formats=tuple(sorted({projection.format for projection in projections})),
-        weight_bytes=sum(projection.stored.get_byte_size() for projection in projections),
+        weight_bytes=sum(_held_bytes(projection, form) for projection in projections),
         has_experts=bool(of_type(nodes, "TopK")),
         rope_tables=rope_tables,
     )
@@ -95,6 +95,11 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         return Rewritten([model_of(outputs, "body")], head, geometry)
     _fit_to_kernels(projections, nodes, form)
     return Rewritten(cut([*builder.results, [hidden]], positions), head, geometry)
+
+
+def _held_bytes(projection: Projection, form: GraphForm) -> int:
+    widened = projection.format.dtype == "fp16" and not form.half_precision  # to f32
+    return projection.stored.get_byte_size() * (2 if widened else 1)
 
 
 def _fit_to_kernels(projections: list[Projection], nodes: list[ov.Node], form: GraphForm) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.runtime.stage import Stage
+from pipeline.device.call_out import CallOutExecutor
 from tests.engine.helpers import load
 
 
@@ -26,11 +26,11 @@ def plain(tiny):
 @pytest.fixture
 def calls(monkeypatch):
     """The tokens of each call to the model's layers."""
-    seen, run = [], Stage.run
+    seen, run = [], CallOutExecutor.run
 
-    def recording(stage, cache, tokens, *rest, **named):
-        seen.append(list(tokens))
-        return run(stage, cache, tokens, *rest, **named)
+    def recording(executor, cache, call):
+        seen.append(list(call.token_ids))
+        return run(executor, cache, call)
 
-    monkeypatch.setattr(Stage, "run", recording)
+    monkeypatch.setattr(CallOutExecutor, "run", recording)
     return seen

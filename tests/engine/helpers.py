@@ -1,16 +1,15 @@
 """Prompts, comparisons, and the few looks inside a pipeline that the engine's tests need."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from pipeline import StaticLLMPipeline
-from pipeline.runtime.cpu import cpu_profile
+from pipeline.device.kv_cache import BLOCK_SIZE
+from pipeline.engine.scheduler import Step
 from tests.support.reference import reference_logits
 
 TOLERANCE = 0.05  # in logits, for tiny f32 models; the fp16 cache accounts for it
-FIRST_WINDOW = cpu_profile({}).windows[0]
-CONTEXT = FIRST_WINDOW + 64  # two windows, and the same compiled models in most tests
+FIRST_WINDOW = BLOCK_SIZE
+CONTEXT = 2 * FIRST_WINDOW + 64  # three windows
 # Log-probabilities show a change in the logits long before a token changes.
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
 SAMPLED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}
@@ -19,12 +18,29 @@ SAMPLED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}
 def load(ir, **options):
     llm = StaticLLMPipeline(ir, "CPU", **{"max_context": CONTEXT} | options)
     # On a busy machine the clock could decide that drafts never pay.
-    llm._runner.shapes = replace(shapes_of(llm), follow_timings=False)
+    llm._engine._scheduler._follow_timings = False
     return llm
 
 
 def shapes_of(llm):
-    return llm._runner.shapes
+    return llm._engine.executor.shapes
+
+
+def cached_arrays(llm):
+    return [array for layer in llm._engine.runner.cache.layers for array in layer.arrays]
+
+
+def logits_in_calls_of(llm, ids, rows, count=None):
+    """Every position's logits, from calls of ``count`` tokens to the graph with ``rows`` rows."""
+    runner, logits = llm._engine.runner, []
+    runner.reuse(ids, most=0)
+    for start in range(0, len(ids), count or rows):
+        chunk = ids[start : start + (count or rows)]
+        step = Step(start, len(chunk), rows, shapes_of(llm).window_for(start + len(chunk)))
+        runner.run(step, chunk, len(ids), len(chunk))
+        logits += [runner.logits(row).copy() for row in range(len(chunk))]
+        runner.commit(len(chunk), "prefill")
+    return np.array(logits)
 
 
 def random_ids(count, seed=0):

@@ -7,7 +7,18 @@ import sys
 
 import numpy as np
 
-from tests.engine.helpers import FIRST_WINDOW, GREEDY, SAMPLED, cold, load, outcome, random_ids
+from tests.engine.helpers import (
+    CONTEXT,
+    FIRST_WINDOW,
+    GREEDY,
+    SAMPLED,
+    cold,
+    load,
+    logits_in_calls_of,
+    outcome,
+    random_ids,
+    shapes_of,
+)
 
 # Held to two tokens, random weights repeat what any drafter guesses.
 WORDS = [67, 68]
@@ -35,9 +46,17 @@ def check_default_shapes(ir):
 
     decoded = llm.kv_cache()
     ids = prompt + expected.token_ids[:-1]
-    whole = llm.logits(ids)
+    llm.logits(ids)
     assert np.array_equal(llm.kv_cache(), decoded), "rows from prefill and from decode"
-    assert np.array_equal(llm.logits(ids[:150]), whole[:150]), "window"
+    check_every_position(llm, random_ids(CONTEXT))
+
+
+def check_every_position(llm, ids):
+    """In every graph, with calls that are full, and that have spare rows and straddle windows."""
+    whole = llm.logits(ids)
+    for rows in shapes_of(llm).rows:
+        count = rows - (rows > 2)
+        assert np.array_equal(logits_in_calls_of(llm, ids, rows, count), whole), f"{rows} rows"
 
 
 if __name__ == "__main__":

@@ -1,32 +1,32 @@
 """What is compiled, how rows reach the cache, and what is kept in memory and on disk."""
 
-import gc
 import json
 import logging
 import os
 import shutil
 import subprocess
 import sys
-import weakref
 
 import numpy as np
+import openvino as ov
 import pytest
 
 import kvcopy
-from pipeline.runtime import shapes
-from pipeline.runtime.compiler import Compiler
-from pipeline.runtime.stages import Stages
+from pipeline.device.kv_cache import LayerCache
+from pipeline.device.stages import Stage
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
     GREEDY,
     SAMPLED,
+    cached_arrays,
     cold,
     load,
     outcome,
     random_ids,
     shapes_of,
 )
+from tests.engine.variants import nodes
 
 PROMPT = random_ids(FIRST_WINDOW - 40)
 ACROSS_A_WINDOW = GREEDY | {"max_new_tokens": 50}
@@ -34,30 +34,67 @@ SHORT = GREEDY | {"max_new_tokens": 4}
 
 
 def test_every_dimension_of_every_compiled_model_is_fixed(tiny, monkeypatch):
-    compiled, original = {}, Compiler.load
+    llm, names, compile_model = load(tiny("llama").ir), [], ov.Core.compile_model
 
-    def recording(compiler, shape, role):
-        compiled[shape] = original(compiler, shape, role)
-        return compiled[shape]
-
-    monkeypatch.setattr(Compiler, "load", recording)
-    llm = load(tiny("llama").ir)
-    llm.generate(PROMPT, **ACROSS_A_WINDOW)
-    assert {shape.window for shape in compiled} == {None, *shapes_of(llm).windows}
-    assert len({shape.rows for shape in compiled if shape.window}) > 1
-    for model in compiled.values():
-        ports = [*model.inputs, *model.outputs]
-        ports += [port for node in model.get_runtime_model().get_ops() for port in node.outputs()]
+    def checking(core, model, *arguments):
+        bodies = [node.get_function() for node in nodes(model, "Loop")]
+        ports = [
+            port
+            for graph in (model, *bodies)
+            for node in graph.get_ops()
+            for port in node.outputs()
+        ]
+        compiled = compile_model(core, model, *arguments)
+        ports += [
+            port for node in compiled.get_runtime_model().get_ops() for port in node.outputs()
+        ]
         assert all(port.get_partial_shape().is_static for port in ports)
-        assert not model.create_infer_request().query_state()
+        assert not compiled.create_infer_request().query_state()
+        names.append((model.get_friendly_name(), len(bodies)))
+        return compiled
+
+    monkeypatch.setattr(ov.Core, "compile_model", checking)
+    llm.generate(PROMPT, **ACROSS_A_WINDOW)
+    assert set(names) == {("stage", len(shapes_of(llm).rows)), ("stage", 1), ("attention", 0)}
+
+
+def test_another_window_or_conversation_loads_no_weights_and_writes_nothing(
+    tiny, tmp_path, monkeypatch
+):
+    llm = load(tiny("llama").ir, cache_dir=tmp_path, spare_cache_mb=1)
+    llm.generate([5], **SHORT)
+    files = set(tmp_path.rglob("*"))
+    monkeypatch.delattr(Stage, "compile")
+    for length in (CONTEXT - 9, 9, FIRST_WINDOW - 2):
+        llm.generate(random_ids(length, seed=length), **SHORT)
+    assert set(tmp_path.rglob("*")) == files
+
+
+def test_attention_reads_only_the_blocks_that_it_can_see(tiny, monkeypatch):
+    read, inputs = set(), LayerCache.inputs
+
+    def recording(layer, first, blocks):
+        read.update(range(first, first + blocks))
+        return inputs(layer, first, blocks)
+
+    monkeypatch.setattr(LayerCache, "inputs", recording)
+    for family, length, blocks in [
+        ("llama", 9, {0}),
+        ("llama", 300, {0, 1}),
+        ("mistral", 300, {1}),
+    ]:
+        stream = load(tiny(family).ir, speculate=False).stream(random_ids(length), **SHORT)
+        next(stream), next(stream)
+        read.clear()
+        next(stream)
+        assert read == blocks
 
 
 def test_no_row_enters_the_cache_but_through_kvcopy(llm, monkeypatch):
     monkeypatch.setattr(kvcopy.Plan, "run", lambda *arguments, **named: None)
     llm.generate(PROMPT, **ACROSS_A_WINDOW)
-    layers = llm.kv_cache()
-    assert layers[0][0].shape[2] > FIRST_WINDOW
-    assert not np.any(layers)
+    assert llm.kv_layout().tokens > FIRST_WINDOW
+    assert not any(array.any() for array in cached_arrays(llm))
 
 
 def test_both_copy_back_ends_give_the_same_reply(tiny, llm, monkeypatch):
@@ -69,26 +106,6 @@ def test_both_copy_back_ends_give_the_same_reply(tiny, llm, monkeypatch):
     assert paths == {"copy_to"}
 
 
-def test_only_one_windows_models_stay_in_memory(tiny, monkeypatch):
-    alive, get = weakref.WeakSet(), Stages.get
-
-    def tracking(*arguments):
-        alive.add(stage := get(*arguments))
-        return stage
-
-    monkeypatch.setattr(Stages, "get", tracking)
-    monkeypatch.setattr(shapes, "_SPARE_BYTES", 0)  # as for a model of real size
-    llm = load(tiny("llama").ir)
-    for length in (9, CONTEXT - 9, 9):
-        llm.reset()
-        llm.prepare(random_ids(length))
-        llm.generate(random_ids(length), **SHORT)
-        assert 0 < len(alive) <= len(shapes_of(llm).rows)
-    llm.close()
-    gc.collect()
-    assert not alive
-
-
 def test_the_disk_cache_is_hit_unless_something_changed(tiny, plain, tmp_path, caplog):
     folder, ir = tmp_path / "mon caché", shutil.copytree(tiny("llama").ir, tmp_path / "modèle 1")
     expected = outcome(cold(plain, [5, 6], **SHORT))
@@ -96,14 +113,13 @@ def test_the_disk_cache_is_hit_unless_something_changed(tiny, plain, tmp_path, c
     def run():
         caplog.clear()
         with caplog.at_level(logging.INFO, "pipeline"), load(ir, cache_dir=folder) as llm:
-            return outcome(llm.generate([5, 6], **SHORT)), "Compiling" in caplog.text
+            return outcome(llm.generate([5, 6], **SHORT)), "Rewriting" in caplog.text
 
     assert run() == (expected, True)
     assert run() == (expected, False)
-    for damage in (lambda data: data[: len(data) // 2], lambda data: bytes(len(data))):
-        for blob in folder.rglob("*.blob"):
-            blob.write_bytes(damage(blob.read_bytes()))
-        assert run() == (expected, True)
+    for graph in folder.rglob("segment-*.xml"):
+        graph.write_bytes(graph.read_bytes()[:99])
+    assert run() == (expected, True)
 
     weights = bytearray((ir / "openvino_model.bin").read_bytes())
     values = np.frombuffer(weights, np.uint8)

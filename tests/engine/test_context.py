@@ -1,10 +1,10 @@
-"""Prompt lengths, the ladder of windows, and the end of the context."""
+"""Prompt lengths, windows, and the end of the context."""
 
 import numpy as np
 import pytest
 
 from pipeline import ContextOverflow, InvalidInput, StaticLLMPipeline
-from pipeline.runtime.memory import Memory
+from pipeline.device.memory import Memory
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
@@ -69,9 +69,9 @@ def roomy(tiny):
     return tiny("llama", max_position_embeddings=2**17)
 
 
-def test_a_long_prompt_climbs_the_ladder_and_reports_progress(roomy):
+def test_a_long_prompt_crosses_windows_and_reports_progress(roomy):
     llm = StaticLLMPipeline(roomy.ir, "CPU")
-    prompt, progress = random_ids(shapes_of(llm).windows[2] + 5), []
+    prompt, progress = random_ids(shapes_of(llm).windows[8] + 5), []
     reply = llm.generate(
         prompt, max_new_tokens=3, on_progress=lambda *step: progress.append(step), **GREEDY
     )
@@ -86,7 +86,7 @@ def test_the_default_context_follows_memory(roomy, monkeypatch):
         monkeypatch.setattr(Memory, "now", lambda: Memory(megabytes << 20, megabytes << 20))
         return StaticLLMPipeline(roomy.ir, "CPU", **options).max_context
 
-    contexts = [context_with(megabytes) for megabytes in (100, 550, 64_000)]
+    contexts = [context_with(megabytes) for megabytes in (100, 503, 64_000)]
     assert 0 < contexts[0] < contexts[1] < contexts[2] < 2**17
     with pytest.raises(InvalidInput, match="for the KV cache"):
         context_with(16, max_context=2**17)

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import kvcopy
-from pipeline.runtime.cache import KVCache
-from pipeline.runtime.runner import Runner
-from pipeline.runtime.stage import Stage
+from pipeline.device import block_attention, call_out, kv_cache
+from pipeline.engine.runner import Runner
 from tests.engine.helpers import (
     FIRST_WINDOW,
     GREEDY,
@@ -24,8 +23,8 @@ from tests.engine.helpers import (
 from tests.support.recipes import FAMILIES, RECIPES
 from tests.support.reference import reference_model
 
-PROMPT = random_ids(FIRST_WINDOW - 41)  # far enough from the window's end to start in it
-NEW_TOKENS = 50
+PROMPT = random_ids(FIRST_WINDOW - 41)
+NEW_TOKENS = 70
 CLEARLY_WRONG = 4 * TOLERANCE
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 
@@ -84,17 +83,21 @@ def lose_the_last_row_of_each_chunk(patch):
 
 
 def lose_the_rows_at_a_new_window(patch):
-    patch.setattr(KVCache, "take", lambda new, old, count: new.tokens.extend(old.tokens[:count]))
+    write = kv_cache.LayerCache.write
+
+    def in_the_first_block_only(layer, sources, start, count):
+        write(layer, sources, start, min(count, FIRST_WINDOW - start))
+
+    patch.setattr(kv_cache.LayerCache, "write", in_the_first_block_only)
 
 
 def ignore_the_sliding_window(patch):
-    fill = Stage._fill_mask
-    patch.setattr(Stage, "_fill_mask", lambda stage, mask, _, *rest: fill(stage, mask, 0, *rest))
+    patch.setattr(block_attention, "visible", lambda at, slots, _: kv_cache.visible(at, slots, 0))
 
 
 def never_switch_rope(patch):
-    run = Stage.run
-    patch.setattr(Stage, "run", lambda stage, cache, tokens, _: run(stage, cache, tokens, 1))
+    run = Runner.run
+    patch.setattr(Runner, "run", lambda runner, step, ids, _, n: run(runner, step, ids, 1, n))
 
 
 def faults_for(family):
@@ -110,14 +113,17 @@ def faults_for(family):
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tiny):
     model = tiny(request.param)
-    with load(model.ir) as llm:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(call_out, "_SMALLEST_STAGE", 1)  # several stages, as a real model has
+        llm = load(model.ir)
+    with llm:
         yield request.param, llm, model.checkpoint
 
 
 def test_it_matches_transformers(family):
     _, llm, checkpoint = family
     shapes = shapes_of(llm)
-    assert shapes.bulk_rows < len(PROMPT)
+    assert shapes.rows[-1] < len(PROMPT)
     assert len(PROMPT) < shapes.windows[0] < len(PROMPT) + NEW_TOKENS - 1
     assert max(errors(llm, reference_model(checkpoint))) < TOLERANCE
 
@@ -171,5 +177,5 @@ def test_longrope_follows_the_committed_length(tiny, name, monkeypatch):
     short = llm.generate(PROMPT[:20], max_new_tokens=1, **GREEDY)
     assert logprob_error(llm, short, logits_of(reference, PROMPT[:20])[-1:]) < TOLERANCE
 
-    monkeypatch.setattr(Runner, "_is_long", lambda runner, length: False)  # never recompute
+    monkeypatch.setattr(llm._engine.runner, "_is_long", lambda length: False)  # never recompute
     assert error_across_the_switch() > CLEARLY_WRONG

@@ -1,9 +1,9 @@
 """Threads, bad arguments and damaged models give a right answer or a clear error."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 
 import numpy as np
-import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
@@ -15,6 +15,7 @@ from pipeline import (
     PipelineError,
     StaticLLMPipeline,
 )
+from pipeline.decoding.options import Keywords, Options
 from pipeline.graph.nodes import floats
 from tests.engine.helpers import CONTEXT, GREEDY, SAMPLED, cold, load, outcome, random_ids
 from tests.engine.variants import edited, nodes, rewire
@@ -77,6 +78,18 @@ def test_numpy_integers_are_whole_numbers(tiny, llm):
     assert np.array_equal(other.logits([5, 6]), llm.logits([5, 6]))
 
 
+def test_every_option_is_a_typed_keyword():
+    assert list(Keywords.__annotations__) == [field.name for field in fields(Options)]
+
+
+@pytest.mark.parametrize("name", ["CACHE_DIR", "NUM_STREAMS", "INFERENCE_NUM_THREADS"])
+def test_properties_for_speed_do_not_disturb_the_call_outs(tiny, plain, tmp_path, name):
+    properties = {name: str(tmp_path) if name == "CACHE_DIR" else 1 + (name == "NUM_STREAMS")}
+    for _ in range(2):
+        reply = load(tiny("llama").ir, properties=properties).generate([5, 6], **SHORT)
+        assert reply.token_ids == cold(plain, [5, 6], **SHORT).token_ids
+
+
 def test_an_unknown_property_is_named(tiny):
     with pytest.raises(InvalidInput, match="NO_SUCH_PROPERTY"):
         load(tiny("llama").ir, properties={"NO_SUCH_PROPERTY": 1}).generate([5])
@@ -96,15 +109,12 @@ def test_a_closed_pipeline_says_so(tiny):
 
 
 def test_a_call_that_fails_on_the_device_is_explained_and_loses_nothing(llm, plain):
-    wait = ov.InferRequest.wait
-
-    def fail(request):
-        wait(request)
+    def fail(*arguments):
         raise RuntimeError("Exception from somewhere.cpp:1:\ndevice lost")
 
     llm.generate([5, 6, 7], max_new_tokens=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ov.InferRequest, "wait", fail)
+        patch.setattr("pipeline.device.block_attention.infer", fail)
         with pytest.raises(DeviceUnavailable, match="in a call: device lost"):
             llm.generate([5, 6, 7, 8])
     reply = llm.generate([5, 6, 7, 8], **SHORT)

@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 from pipeline import Cancelled, PipelineBusy
-from pipeline.runtime.stage import Stage
+from pipeline.device import kv_cache
+from pipeline.device.call_out import CallOutExecutor
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
     GREEDY,
+    cached_arrays,
     cold,
     load,
     outcome,
     random_ids,
-    shapes_of,
 )
 
 PROMPT = random_ids(300)
@@ -73,7 +74,7 @@ def test_a_chat_turn_reuses_the_history_up_to_a_rewritten_turn(llm, plain):
 
 def test_nothing_of_a_long_chat_reaches_the_next(llm, plain):
     llm.generate(random_ids(CONTEXT - 9, seed=1), **SHORT)
-    for array in llm._runner.cache.arrays:
+    for array in cached_arrays(llm):
         array.fill(np.nan)
     llm.reset()
     assert checked_reply(llm, plain, PROMPT[:9]).cached_tokens == 0
@@ -81,7 +82,7 @@ def test_nothing_of_a_long_chat_reaches_the_next(llm, plain):
 
 def test_unused_slots_have_no_effect(llm, plain):
     llm.generate([9], max_new_tokens=1)
-    for array in llm._runner.cache.arrays:
+    for array in cached_arrays(llm):
         array.fill(60_000)
     checked_reply(llm, plain, PROMPT[:20])
 
@@ -106,16 +107,16 @@ def test_two_streams_may_be_read_in_turns(llm, plain):
 
 @pytest.mark.parametrize("method", ["run", "commit"])
 def test_ctrl_c_in_prefill_keeps_the_finished_rows(llm, plain, method):
-    original = getattr(Stage, method)
+    original = getattr(CallOutExecutor, method)
 
     def interrupted(*arguments):
         result = original(*arguments)
-        if len(llm._runner.cache.tokens) > 100:
+        if len(llm._engine.runner.cache.tokens) > 100:
             raise KeyboardInterrupt
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Stage, method, interrupted)
+        patch.setattr(CallOutExecutor, method, interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(PROMPT)
     assert 100 < checked_reply(llm, plain, PROMPT).cached_tokens < len(PROMPT) - 1
@@ -133,6 +134,23 @@ def test_a_progress_callback_cannot_pull_the_cache_from_under_a_prefill(llm, pla
     with pytest.raises(PipelineBusy, match="callback"):
         llm.generate(PROMPT, on_progress=lambda done, _: done == len(PROMPT) and llm.logits([5]))
     checked_reply(llm, plain, PROMPT)
+
+
+def test_a_sliding_window_keeps_enough_rows_to_go_back_and_no_more(tiny, monkeypatch):
+    whole, prompt = load(tiny("mistral").ir, max_context=1000), random_ids(900)
+    whole_bytes = whole.kv_layout().window_bytes[-1]
+    whole.reset = lambda: whole._engine.runner.cache.truncate(0)  # a new cache would be a ring
+    monkeypatch.setattr(kv_cache, "ROLLBACK_TOKENS", 50)
+    ring = load(tiny("mistral").ir, max_context=1000, spare_cache_mb=1)
+    assert ring.kv_layout().window_bytes[-1] * 4 == whole_bytes
+    assert np.array_equal(ring.logits(prompt), whole.logits(prompt))
+    assert checked_reply(ring, whole, [*prompt[:850], 7]).cached_tokens == 850
+    ring.generate(random_ids(40, seed=2), **SHORT)
+    assert checked_reply(ring, whole, [*prompt[:850], 8]).cached_tokens == 850
+    # The ring has 256 slots and the window 24. A token too far back has lost a row that it needs.
+    for length, cached in [(900 - 256 + 23, 900 - 256 + 23), (900 - 256 + 22, 0)]:
+        cold(ring, prompt, max_new_tokens=1)
+        assert checked_reply(ring, whole, [*prompt[:length], 7]).cached_tokens == cached
 
 
 def test_a_side_request_does_not_cost_a_chat_its_cache(tiny, plain):
@@ -157,14 +175,13 @@ def test_preparing_leaves_the_cached_rows_as_they_are(tiny, plain, tmp_path, cal
     llm.restore(tmp_path / "chat")
     calls.clear()
     llm.prepare()
-    assert bool(calls) == (cached < CONTEXT)  # a full context has no position left to warm up at
+    assert not calls
     assert np.array_equal(llm.kv_cache(), plain.kv_cache())
 
 
 def test_preparing_changes_no_reply_and_leaves_nothing_to_load(tiny, plain, monkeypatch):
     llm = load(tiny("llama").ir)
     llm.prepare(PROMPT)
-    assert shapes_of(llm).windows[0] > len(PROMPT)
     expected = cold(plain, PROMPT, **SHORT)
-    monkeypatch.delattr("pipeline.runtime.compiler.Compiler.load")
+    monkeypatch.delattr("pipeline.device.stages.Stage.compile")
     assert outcome(llm.generate(PROMPT, **SHORT)) == outcome(expected)

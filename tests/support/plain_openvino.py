@@ -10,8 +10,8 @@ EXACT = {
 }
 
 
-def plain_logits(ir, token_ids):
-    model = ov.Core().compile_model(ir / "openvino_model.xml", "CPU", EXACT)
+def plain_logits(ir, token_ids, properties=EXACT):
+    model = ov.Core().compile_model(ir / "openvino_model.xml", "CPU", properties)
     ids = np.array([token_ids])
     inputs = {
         "input_ids": ids,

@@ -153,40 +153,40 @@ def span_model(
     # Heads that share a key become extra rows, so the cache is never broadcast.
     queries = layer.heads // layer.kv_heads * shape.rows
     query = given("query", "float32", 1, layer.kv_heads, queries, layer.key_size)
+    # From here on each query is one row. The reshapes cost nothing, and keep the code generator to
+    # three loops that it can always make: one for each product, and one for the softmax.
+    flat = layer.kv_heads * queries
     sizes = zip(_STATE, (layer.value_size, 1, 1), strict=True) if shape.continues else ()
-    earlier = [given(name, "float32", 1, layer.kv_heads, queries, size) for name, size in sizes]
+    earlier = [given(name, "float32", 1, flat, size) for name, size in sizes]
 
     scores = _scores(layer, form, query, keys)
     if shape.masked:
         scores = ops.add(scores, given("mask", "float32", shape.blocks, 1, queries, shape.slots))
-    block_axis, slot_axis = 0, np.int32(3)
+    scores = reshape(scores, shape.blocks, flat, shape.slots)
+    block_axis, slot_axis = 0, np.int32(2)
     top = ops.reduce_max(scores, slot_axis, True)
     # Weights are whole numbers, so small that f32 sums a block's exactly, in any order.
     headroom = floats(_F32_BITS - math.log2(block_size))
     exponent = ops.maximum(ops.subtract(ops.ceiling(top), headroom), floats(LEAST_EXPONENT))
     weights = ops.exp(ops.multiply(ops.subtract(scores, exponent), floats(math.log(2))))
     weights = ops.round(weights, "half_to_even")
-    mixed = ops.matmul(weights, values, False, form.transposed_values)
-    state = [mixed, ops.reduce_sum(weights, slot_axis, True), exponent]
+    by_head = reshape(weights, shape.blocks, layer.kv_heads, queries, shape.slots)
+    mixed = ops.matmul(by_head, values, False, form.transposed_values)
+    total = ops.reduce_sum(weights, slot_axis, True)
+    state = [reshape(mixed, shape.blocks, flat, layer.value_size), total, exponent]
 
     if shape.blocks > 1:
         if earlier:
-            state = [
-                ops.concat(list(pair), block_axis) for pair in zip(earlier, state, strict=True)
-            ]
+            state = [ops.concat(list(two), block_axis) for two in zip(earlier, state, strict=True)]
         top = ops.reduce_max(state[2], np.int32(block_axis), True)
-        state = [
-            *(ops.reduce_sum(x, np.int32(block_axis), True) for x in _rescaled(state, top)),
-            top,
-        ]
+        sums = (ops.reduce_sum(x, np.int32(block_axis), True) for x in _rescaled(state, top))
+        state = [*sums, top]
     elif earlier:
         top = ops.maximum(earlier[2], exponent)
         state = [*map(ops.add, _rescaled(earlier, top), _rescaled(state, top)), top]
-    return ov.Model(
-        [ops.multiply(state[0], ops.divide(floats(1), state[1]))] if shape.ends else state,
-        inputs,
-        "attention",
-    )
+    if shape.ends:
+        state = [ops.multiply(state[0], ops.divide(floats(1), state[1]))]
+    return ov.Model(state, inputs, "attention")
 
 
 def _rescaled(state: list[ov.Node], top: ov.Node) -> list[ov.Node]:

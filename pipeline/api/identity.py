@@ -72,6 +72,8 @@ def _arithmetic(executor: Executor) -> str | None:
 
 def difference(saved: Identity, own: Identity) -> str | None:
     """Why rows with the identity ``saved`` cannot be used, if they cannot."""
+    if own["model"] is None:
+        return "the model's files have changed since this pipeline opened them"
     for part, reason in _DIFFERENCES.items():
         if saved.get(part) != own[part]:
             return reason.format(saved=saved.get(part), own=own[part])

@@ -125,7 +125,7 @@ class StaticLLMPipeline:
         return Stream(sequence, step)
 
     def logits(self, token_ids: abc.Sequence[int]) -> np.ndarray:
-        """float32 ``[len(token_ids), vocabulary]``, computed afresh by the prefill model."""
+        """float32 ``[len(token_ids), vocabulary]``, computed afresh."""
         ids = self._fitting(self.encode(token_ids))
         with self._model() as engine:
             return engine.all_logits(ids)

@@ -12,13 +12,14 @@ import openvino as ov
 from pipeline.config import Properties
 from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
 from pipeline.device.stages import infer
-from pipeline.graph.attention import LEAST_EXPONENT, SCORE_UNIT, SpanShape, span_model
+from pipeline.graph.attention import LEAST_EXPONENT, SpanShape, span_model
 from pipeline.graph.static import Graphs
 
 _MOST_ROWS = 128
 # Up to here a call is so short that it should take many blocks. Wider ones take one at a time.
 _NARROW_ROWS = 8
 _MOST_BLOCKS = 16
+_MOST_UNFUSED_BLOCKS = 2  # such a model holds an f32 copy of them
 _TRIAL_MASKED = 39  # slots
 _LAST_BLOCK_SLOTS = (64, 128, BLOCK_SIZE)  # a wide call multiplies no more of it than that
 # Every other model must agree with this one, bit for bit, or it is not used.
@@ -44,15 +45,15 @@ class _Workspace:
 
 
 class _Request:
-    """A model, bound to a workspace as call number ``turn`` needs, and to a mask of its own."""
+    """A model, bound to a workspace as the call at ``index`` needs, and to a mask of its own."""
 
     def __init__(
-        self, model: ov.CompiledModel, shape: SpanShape, workspace: _Workspace, turn: int
+        self, model: ov.CompiledModel, shape: SpanShape, workspace: _Workspace, index: int
     ) -> None:
         self.request = model.create_infer_request()
-        inputs = [workspace.query, *(workspace.state_after(turn) if shape.continues else ())]
-        ports = model.inputs[: len(model.inputs) - shape.masked][-len(inputs) :]
-        arrays = [*inputs, *workspace.state_after(turn + 1)]
+        inputs = [workspace.query, *(workspace.state_after(index) if shape.continues else ())]
+        ports = (model.inputs[:-1] if shape.masked else model.inputs)[-len(inputs) :]
+        arrays = [*inputs, *workspace.state_after(index + 1)]
         for port, array in zip([*ports, *model.outputs], arrays, strict=False):
             tensor = ov.Tensor(array.reshape(port.shape), shared_memory=True)
             self.request.set_tensor(port, tensor)
@@ -68,7 +69,7 @@ class _Plan:
     count: int
     query: np.ndarray
     calls: list[tuple[ov.InferRequest, int, int]]  # with the first block in the ring, and how many
-    mixed: np.ndarray
+    accumulator: np.ndarray
     total: np.ndarray | None  # None if the last call divides by it
 
 
@@ -103,16 +104,16 @@ class BlockAttention:
             self.attend(cache, query[:, :taken], start, out[:, :taken])
             self.attend(cache, query[:, taken:], start + taken, out[:, taken:])
         else:
-            np.multiply(query, self._layer.scale * SCORE_UNIT, out=plan.query)
+            plan.query[...] = query
             _run(plan, cache, out)
 
     def prepare(self, cache: LayerCache, start: int, count: int) -> None:
         """Plans the calls for these positions, the same in every layer. Compiles what is new."""
         self._planned = None
         fitting = next((rows for rows in self._row_counts if rows >= count), self._row_counts[-1])
-        # From the fastest to the one that is sure. A single row may get a kernel of its own.
-        choices = [(fitting, True)] * (fitting <= _NARROW_ROWS) + [(max(fitting, 2), False)]
-        for rows, fused in (*choices, (_REFERENCE.rows, False)):
+        # Fastest first. Unfused, one row would get a kernel that adds up in another order.
+        choices = [(fitting, True), (max(fitting, 2), False), (_REFERENCE.rows, False)]
+        for rows, fused in choices if fitting <= _NARROW_ROWS else choices[1:]:
             shapes = self._shapes(rows, fused, cache.num_blocks, start, min(rows, count))
             if all(map(self._is_exact, shapes.values())):
                 break
@@ -131,10 +132,11 @@ class BlockAttention:
         """The models that take these positions through their blocks, by first block."""
         window, last = self._layer.sliding_window, start + count - 1
         narrow = rows <= _NARROW_ROWS
+        most = _MOST_BLOCKS if fused else _MOST_UNFUSED_BLOCKS
         block, end = first_visible(start, window) // BLOCK_SIZE, last // BLOCK_SIZE + 1
         shapes: dict[int, SpanShape] = {}
         while block < end:
-            blocks = min(_MOST_BLOCKS, end - block, ring - block % ring) if narrow else 1
+            blocks = min(most, end - block, ring - block % ring) if narrow else 1
             slots = range(block * BLOCK_SIZE, (block + blocks) * BLOCK_SIZE)
             used = min(last + 1 - slots.start, BLOCK_SIZE)
             shapes[block] = SpanShape(
@@ -154,9 +156,9 @@ class BlockAttention:
         self, shapes: dict[int, SpanShape], cache: LayerCache, positions: np.ndarray
     ) -> _Plan:
         calls, masks, count = [], 0, len(positions)
-        for turn, (block, shape) in enumerate(shapes.items()):
+        for index, (block, shape) in enumerate(shapes.items()):
             masks += shape.masked
-            request = self._request(shape, turn, masks * shape.masked)
+            request = self._request(shape, index, masks if shape.masked else 0)
             calls.append((request.request, block % cache.num_blocks, shape.blocks))
             if shape.masked:
                 # Spare rows keep whatever query they had, and see what the last real one does.
@@ -166,19 +168,21 @@ class BlockAttention:
                 by_block = seen.reshape(1, shape.rows, -1, shape.slots).transpose(2, 0, 1, 3)
                 request.mask[...] = ~by_block * np.float32(self._graphs.form.masked_score)
         workspace = self._workspace(shape.rows)
-        mixed, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
-        return _Plan(count, workspace.query[:, :count], calls, mixed, None if shape.ends else total)
+        accumulator, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
+        return _Plan(
+            count, workspace.query[:, :count], calls, accumulator, None if shape.ends else total
+        )
 
-    def _request(self, shape: SpanShape, turn: int, mask_number: int) -> _Request:
+    def _request(self, shape: SpanShape, index: int, mask_number: int) -> _Request:
         """Calls share a request unless they differ in the states or the mask that they use."""
         if shape not in self._models:
             model = span_model(self._layer, self._graphs.form, self._graphs.kv, BLOCK_SIZE, shape)
             properties = {**self._properties, **shape.properties}
             self._models[shape] = self._core.compile_model(model, "CPU", properties)
-        key = shape, _state_after(turn), mask_number
+        key = shape, _state_after(index), mask_number
         if key not in self._requests:
             workspace = self._workspace(shape.rows)
-            self._requests[key] = _Request(self._models[shape], shape, workspace, turn)
+            self._requests[key] = _Request(self._models[shape], shape, workspace, index)
         return self._requests[key]
 
     def _workspace(self, rows: int) -> _Workspace:
@@ -189,9 +193,9 @@ class BlockAttention:
 
     def _is_exact(self, shape: SpanShape) -> bool:
         if shape not in self._agrees:
-            # A model that adds several blocks to a state gets one from a block before its own.
-            before = replace(shape, blocks=1, masked=True, continues=False, ends=False)
-            shapes = [before] * (shape.continues and shape.blocks > 1) + [shape]
+            shapes = [shape]
+            if shape.continues and shape.blocks > 1:  # the order of its sum needs a real state
+                shapes.insert(0, replace(shape, blocks=1, masked=True, continues=False, ends=False))
             blocks = sum(each.blocks for each in shapes)
             unused = BLOCK_SIZE - shape.slots + _TRIAL_MASKED * shape.masked
             expected = self._trial([_REFERENCE] * blocks, unused)
@@ -202,6 +206,9 @@ class BlockAttention:
             else:
                 rows = np.arange(shape.rows) % _REFERENCE.rows
                 self._agrees[shape] = np.array_equal(found, expected[:, rows])
+            if not self._agrees[shape]:
+                self._models.pop(shape, None)
+                self._requests = {key: r for key, r in self._requests.items() if key[0] != shape}
         return self._agrees[shape]
 
     def _trial(self, shapes: list[SpanShape], unused: int) -> np.ndarray:
@@ -218,19 +225,23 @@ class BlockAttention:
         plan = self._plan(dict(zip(firsts, shapes, strict=True)), cache, np.full(rows, position))
         queries = np.resize(noise[:-6] / 16, (layer.heads, _REFERENCE.rows, layer.key_size))
         plan.query[...] = queries[:, np.arange(rows) % _REFERENCE.rows]
-        self._planned, out = None, np.empty_like(plan.mixed)  # its masks have been overwritten
+        self._planned, out = (
+            None,
+            np.empty_like(plan.accumulator),
+        )  # its masks have been overwritten
         _run(plan, cache, out)
         return out
 
 
 def _state_after(calls: int) -> int:
-    return calls and 1 + calls % 2
+    """Which of a workspace's states is the current one."""
+    return 1 + calls % 2 if calls else 0
 
 
 def _run(plan: _Plan, cache: LayerCache, out: np.ndarray) -> None:
     for request, first, blocks in plan.calls:
         infer(request, cache.inputs(first, blocks))
     if plan.total is None:
-        out[...] = plan.mixed
+        out[...] = plan.accumulator
     else:
-        np.multiply(plan.mixed, 1 / plan.total, out=out)
+        np.multiply(plan.accumulator, 1 / plan.total, out=out)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _VERDICT = "verdict.json"
 _TRY_AGAIN = "To try again, run python -m pipeline.doctor with the same options."
-_REFERENCE_ROWS = 32
+_CPU_PREFILL_ROWS = 32
 
 
 def bring_up(
@@ -129,7 +129,7 @@ class _Attempt:
         config = replace(
             self._config,
             max_context=self._shapes.max_context,
-            prefill_rows=_REFERENCE_ROWS,
+            prefill_rows=_CPU_PREFILL_ROWS,
             decode_rows=None,
         )
         profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})

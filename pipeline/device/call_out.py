@@ -24,6 +24,7 @@ from pipeline.device.profile import Profile, Role
 from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Buffers, Stage
 from pipeline.errors import NumericalError
+from pipeline.graph.mapped import MappedFile
 from pipeline.graph.spec import LENGTH, LOGITS, POSITIONS, TOKENS, CacheTensor
 from pipeline.graph.static import HEAD, Graphs, segment_name
 from pipeline.sources import ModelFiles
@@ -35,21 +36,28 @@ _COMPILING_AT_ONCE = 4
 
 
 def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profile) -> Executor:
+    weights = MappedFile(files.weights)  # first, so that no later change to the file goes unseen
     graphs = Graphs.of(files, profile.form, config.kv, store)
     shapes = choose_shapes(graphs, profile, config, Memory.now())
-    return CallOutExecutor(
-        graphs, profile, *exact_shapes(files.name, graphs, profile, shapes, store)
-    )
+    shapes, projections = exact_shapes(files.name, graphs, weights, profile, shapes, store)
+    return CallOutExecutor(graphs, profile, shapes, weights, projections)
 
 
 class CallOutExecutor(Executor):
     """The layers run in a few stages. What follows the last attention runs one row at a time."""
 
-    def __init__(self, graphs: Graphs, profile: Profile, shapes: Shapes, projections: str) -> None:
+    def __init__(
+        self,
+        graphs: Graphs,
+        profile: Profile,
+        shapes: Shapes,
+        weights: MappedFile,
+        projections: str,
+    ) -> None:
         """``projections`` stands for the arithmetic of the layers, as a probe has found it."""
         super().__init__(graphs, profile, shapes)
         self._projections = projections
-        self._core = profile.core()
+        self._core, self._weights = profile.core(), weights
         layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
         size = graphs.geometry.weight_bytes
         count = math.ceil(
@@ -64,14 +72,16 @@ class CallOutExecutor(Executor):
         self._buffers, self._row_buffers = Buffers(most_rows), Buffers(1)
 
         properties = profile.properties("decode", graphs.geometry)
-        shared = {
-            layer: (
+        # Layers of one geometry share their attention. Each is known by the last such layer.
+        last = {layer: index for index, layer in enumerate(layers)}
+        self._shared = {
+            index: (
                 BlockAttention(graphs, index, shapes.rows, self._core, properties),
                 _NewRows(graphs.layer_tensors(index), most_rows),
             )
-            for layer, index in {layer: index for index, layer in enumerate(layers)}.items()
+            for index in last.values()
         }
-        self._attention = [shared[layer] for layer in layers]
+        self._attention = [self._shared[last[layer]] for layer in layers]
         self._cache = self.new_cache(shapes.windows[-1])
         self._loaded = False
         self._running: tuple[KVCache, Call] | None = None
@@ -79,10 +89,11 @@ class CallOutExecutor(Executor):
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
         self._load_stages(wanted)
-        for (attention, _), layer in zip(self._attention, self._cache.layers, strict=True):
-            for rows in self.shapes.rows if layer is self._cache.layers[0] else ():
-                if wanted() and (count := min(rows, self.shapes.max_context - start)) > 0:
-                    attention.prepare(layer, start, count)
+        room = self.shapes.max_context - start
+        for index, (attention, _) in self._shared.items():
+            for rows in {1, *self.shapes.rows}:
+                if room > 0 and wanted():
+                    attention.prepare(self._cache.layers[index], start, min(rows, room))
 
     def cache_for(self, window: int) -> KVCache:
         return self._cache
@@ -93,17 +104,24 @@ class CallOutExecutor(Executor):
     def run(self, cache: KVCache, call: Call) -> None:
         if not self._loaded:
             self._load_stages(lambda: True)
+        self._weights.check_unchanged()
         arrays, count = self._buffers.arrays, len(call.token_ids)
         fill_rows(
             arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call, len(cache.tokens)
         )
         arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
-        self._running = cache, call
         with self._calling():
-            for layers in self._layer_runs:
-                self._stages[layers].run(call.rows)
-            # The residual stream keeps a NaN that 8-bit activations hide from later rows.
+            try:
+                self._running = cache, call
+                for layers in self._layer_runs:
+                    self._stages[layers].run(call.rows)
+            finally:
+                self._running = None
+            # Rounding to 8 bits can keep a NaN from the logits, but not from the residual stream.
             if not all(math.isfinite(arrays[name][:count].sum()) for name in self._last_inputs):
+                # These rows are not committed, but would spread the NaN to any that follow.
+                for layer in cache.layers:
+                    layer.erase(len(cache.tokens), count)
                 raise NumericalError
 
     def logits(self, row: int) -> np.ndarray:
@@ -120,7 +138,7 @@ class CallOutExecutor(Executor):
 
     @property
     def arithmetic(self) -> str:
-        return digest([self._projections, *(each.arithmetic for each, _ in self._attention)])
+        return digest([self._projections, *(each.arithmetic for each, _ in self._shared.values())])
 
     def _attend(self, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
         assert self._running is not None
@@ -166,7 +184,7 @@ class CallOutExecutor(Executor):
             release_heap()
 
     def _compile(self, part: range | str) -> Stage:
-        stage = Stage(self.graphs, self._core)
+        stage = Stage(self.graphs, self._weights, self._core)
         role: Role = "head" if part == HEAD else "decode"
         properties = self.profile.properties(role, self.graphs.geometry)
         if isinstance(part, str):
@@ -185,23 +203,21 @@ class _NewRows:
 
     def __init__(self, tensors: Sequence[CacheTensor], most_rows: int) -> None:
         self._by_token: list[np.ndarray] = []
-        self._pairs: list[tuple[ov.Node, np.ndarray]] = []
+        self._converters: list[tuple[ov.Node, np.ndarray]] = []
         for pair in zip(tensors[::2], tensors[1::2], strict=True):
             widths = [tensor.heads * tensor.size for tensor in pair]
             array = np.zeros((1, most_rows, sum(widths)), pair[0].dtype)
             for tensor, part in zip(pair, np.split(array, widths[:1], 2), strict=True):
-                self._by_token.append(part.reshape(1, most_rows, tensor.heads, -1).swapaxes(1, 2))
-            self._pairs.append(
-                (ops.convert(ops.parameter([-1] * 3, np.float32), array.dtype), array)
-            )
+                self._by_token.append(part.reshape(1, -1, tensor.heads, tensor.size).swapaxes(1, 2))
+            converter = ops.convert(ops.parameter([-1] * 3, np.float32), array.dtype)
+            self._converters.append((converter, array))
 
     def convert(self, inputs: Sequence[ov.Tensor], rows: int) -> list[np.ndarray]:
         """Returns each as ``[1, heads, rows, size]``. The first input is the query."""
-        for number, (converter, array) in enumerate(self._pairs, 1):
+        for number, (converter, array) in enumerate(self._converters, 1):
             if rows == 1:
                 array[:, :1] = inputs[number].data
             else:  # OpenVINO takes longer to start than numpy, and is then eight times as fast
-                converter.evaluate(
-                    [ov.Tensor(array[:, :rows], shared_memory=True)], [inputs[number]]
-                )
+                target = ov.Tensor(array[:, :rows], shared_memory=True)
+                converter.evaluate([target], [inputs[number]])
         return self._by_token

@@ -10,9 +10,17 @@ from typing import Any
 
 # Each callback must win the GIL. A busy thread keeps it this long, and by default for 5 ms.
 _SWITCH_SECONDS = 2e-5
-_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
-]
+_SIGNAL_NAMES = (
+    "SIGINT",
+    "SIGTERM",
+    "SIGALRM",
+    "SIGHUP",
+    "SIGQUIT",
+    "SIGBREAK",
+    "SIGUSR1",
+    "SIGUSR2",
+)
+_SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 
 
 class _SwitchInterval:

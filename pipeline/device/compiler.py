@@ -22,7 +22,7 @@ from pipeline.config import Properties
 from pipeline.device.inline import roles_of
 from pipeline.device.profile import Profile, core_with
 from pipeline.device.shapes import Shapes
-from pipeline.errors import DeviceUnavailable, StorageError
+from pipeline.errors import DeviceUnavailable
 from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.store import Store
 
@@ -110,11 +110,7 @@ class Compiler:
 
     def _key(self, shape: Shape) -> object:
         graphs, profile = self._graphs, self._profile
-        if not graphs.weights(shape.part).exists():
-            raise StorageError(
-                f"{graphs.folder} has been removed from the cache while it was in use. "
-                "Start again, and it will be rebuilt."
-            )
+        graphs.check_present()
         return [
             graphs.folder.name,  # stands for the model, the form and OpenVINO's version
             # A blob holds offsets into this file, and would accept any other without a word.

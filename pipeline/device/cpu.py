@@ -67,6 +67,7 @@ def cpu_profile(overrides: Properties) -> Profile:
         windows=tuple(2**power for power in range(9, 16)),
         properties=properties,
         allocate=mapped_zeros,
+        batch_invariant=True,
         target=(
             core.get_property("CPU", "FULL_DEVICE_NAME"),
             *core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),

@@ -12,6 +12,7 @@ from pipeline.device.executor import explaining
 from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes
 from pipeline.device.stages import Buffers, Stage
+from pipeline.graph.mapped import MappedFile
 from pipeline.graph.spec import call_out_names
 from pipeline.graph.static import Graphs, segment_name
 from pipeline.store import Store, digest
@@ -23,13 +24,13 @@ _RESULT = "rows.json"
 
 
 def exact_shapes(
-    name: str, graphs: Graphs, profile: Profile, shapes: Shapes, store: Store
+    name: str, graphs: Graphs, weights: MappedFile, profile: Profile, shapes: Shapes, store: Store
 ) -> tuple[Shapes, str]:
     """``shapes`` with only such row counts, and a digest of the arithmetic that they share."""
     wanted = shapes.rows
 
     def build(folder: Path) -> None:
-        found = _nearest_exact(graphs, profile, wanted)
+        found = _nearest_exact(graphs, weights, profile, wanted)
         (folder / _RESULT).write_text(json.dumps(found), "utf-8")
 
     properties = repr(sorted(profile.properties("decode", graphs.geometry).items()))
@@ -43,12 +44,14 @@ def exact_shapes(
     ), arithmetic
 
 
-def _nearest_exact(graphs: Graphs, profile: Profile, wanted: list[int]) -> tuple[list[int], str]:
+def _nearest_exact(
+    graphs: Graphs, weights: MappedFile, profile: Profile, wanted: list[int]
+) -> tuple[list[int], str]:
     """A row count that disagrees is doubled or halved towards the reference, until one agrees."""
     chosen = wanted
     results: dict[int, str] = {}
     while untried := sorted({*chosen, _REFERENCE_ROWS} - results.keys()):
-        results |= _results(graphs, profile, untried)
+        results |= _results(graphs, weights, profile, untried)
         # Experts take their tokens in groups, so that no two row counts need agree.
         if not graphs.geometry.has_experts:
             expected = results[_REFERENCE_ROWS]
@@ -67,13 +70,15 @@ def _closer(rows: int) -> int:
     )
 
 
-def _results(graphs: Graphs, profile: Profile, row_counts: Sequence[int]) -> dict[int, str]:
+def _results(
+    graphs: Graphs, weights: MappedFile, profile: Profile, row_counts: Sequence[int]
+) -> dict[int, str]:
     """For each row count, a digest of what each kind of segment makes of the same rows."""
     seen: dict[int, list[object]] = {rows: [] for rows in row_counts}
     core, properties = profile.core(), profile.properties("decode", graphs.geometry)
     # The last segment always takes one row.
     for index in sorted(set(graphs.distinct_segments) - {len(graphs.geometry.layers)}):
-        stage, buffers = Stage(graphs, core), Buffers(max(row_counts))
+        stage, buffers = Stage(graphs, weights, core), Buffers(max(row_counts))
         model = stage.read(segment_name(index))
         inputs = sorted(node.get_friendly_name() for node in model.get_parameters())
         outputs = sorted(node.get_friendly_name() for node in model.get_results())

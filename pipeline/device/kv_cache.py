@@ -1,6 +1,7 @@
 """The KV cache: the host's tensors, in blocks of slots, and the tokens whose rows they hold."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -13,7 +14,7 @@ from pipeline.device.profile import Allocator
 from pipeline.graph.spec import CacheTensor
 from pipeline.graph.static import Graphs
 
-# Attention pays for whole blocks. Smaller ones would cost a long prompt more than they save a reply.
+# Attention pays for whole blocks. Smaller ones would slow long prompts more than they help replies.
 BLOCK_SIZE = 256
 # How far a sequence can be cut back, for a retry or an edit, where a layer has a sliding window.
 ROLLBACK_TOKENS = 1024
@@ -21,17 +22,29 @@ ROLLBACK_TOKENS = 1024
 _TOKEN_AXIS = 2  # of ``CacheTensor.by_token``
 
 
-@dataclass(frozen=True)
-class LayerRows:
-    """A layer's rows for the tokens from ``first`` on. Each array is one block of them all."""
+@dataclass
+class LayerState(ABC):
+    """What one layer holds of a sequence."""
 
     tensors: Sequence[CacheTensor]
     sliding_window: int
-    first: int
+    first: int  # the oldest token that still has its row
     arrays: Sequence[np.ndarray]
 
     def resumes_at(self, length: int) -> bool:
+        """Whether the token after the first ``length`` finds all the rows that it attends to."""
         return self.first <= first_visible(length, self.sliding_window)
+
+    @abstractmethod
+    def dense(self, stop: int) -> "LayerRows":
+        """The rows up to position ``stop``, copied only if need be."""
+
+
+class LayerRows(LayerState):
+    """Each array is one block, with the rows of all the tokens from ``first`` on."""
+
+    def dense(self, stop: int) -> "LayerRows":
+        return self
 
     def views(self, stop: int) -> list[np.ndarray]:
         """``[1, heads, tokens, size]``, for the tokens before ``stop``."""
@@ -39,26 +52,19 @@ class LayerRows:
         return [tensor.by_token(array)[:, :, : stop - self.first] for tensor, array in pairs]
 
 
-class LayerCache:
-    """One layer's state. With a sliding window its blocks are a ring, which drops old rows."""
+class LayerCache(LayerState):
+    """What a model reads. With a sliding window the blocks are a ring, which drops old rows."""
 
     def __init__(
         self, tensors: Sequence[CacheTensor], sliding_window: int, arrays: list[np.ndarray]
     ) -> None:
-        self.tensors = tensors
-        self.sliding_window = sliding_window
-        self.arrays = arrays
+        super().__init__(tensors, sliding_window, 0, arrays)
         self._views = [t.by_token(array) for t, array in zip(tensors, arrays, strict=True)]
         self.num_blocks, _, self.block_size, _ = self._views[0].shape
-        self.first = 0  # the oldest token that still has its row
         self._copy_seconds = 0.0
         self.copy_path = kvcopy.backend()
         self._inputs: dict[tuple[int, int], dict[int, ov.Tensor]] = {}
         self._plans: dict[int, tuple[object, int, kvcopy.Plan]] = {}
-
-    def resumes_at(self, length: int) -> bool:
-        """Whether the token after the first ``length`` finds all the rows that it attends to."""
-        return self.first <= first_visible(length, self.sliding_window)
 
     def write(self, sources: Sequence[np.ndarray], start: int, count: int) -> None:
         """Copies the first ``count`` rows of ``[1, heads, rows, size]`` to position ``start``.
@@ -74,6 +80,12 @@ class LayerCache:
             done += length
         self._copy_seconds += time.perf_counter() - began
 
+    def erase(self, start: int, count: int) -> None:
+        for position in range(start, start + count):
+            block, slot = divmod(position, self.block_size)
+            for view in self._views:
+                view[block % self.num_blocks, :, slot] = 0
+
     def read(self, stop: int, start: int = 0) -> LayerRows:
         """A copy of the rows that are held, up to position ``stop``."""
         first = min(max(self.first, start), stop)
@@ -82,6 +94,11 @@ class LayerCache:
         for pairs in self._beside(rows, first, stop):
             kvcopy.Plan([(held, copy) for copy, held in pairs], _TOKEN_AXIS).run()
         return rows
+
+    def dense(self, stop: int) -> LayerRows:
+        if self.num_blocks == 1 and not self.first:  # it has that form already
+            return LayerRows(self.tensors, self.sliding_window, 0, self.arrays)
+        return self.read(stop)
 
     def load(self, rows: LayerRows, stop: int) -> None:
         """Replaces the content with ``rows``, up to position ``stop``."""
@@ -135,7 +152,7 @@ class LayerCache:
 class State:
     """What a model has computed for ``tokens``. Each layer says where it can be resumed."""
 
-    layers: Sequence[LayerRows | LayerCache]
+    layers: Sequence[LayerState]
     tokens: list[int]
     long_rope: bool = False  # the keys were rotated for a sequence past the model's RoPE switch
 
@@ -195,7 +212,7 @@ class KVCache(State):
         """Replaces the content with the first ``length`` tokens of ``source``."""
         self.tokens, self.long_rope = [], source.long_rope
         for layer, rows in zip(self.layers, source.layers, strict=True):
-            layer.load(rows if isinstance(rows, LayerRows) else rows.read(length), length)
+            layer.load(rows.dense(length), length)
         self.tokens = source.tokens[:length]
 
 

@@ -68,7 +68,9 @@ def context_limit(
 def mapped_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Starts on a page, and takes memory only for the pages that are written to."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+    # Windows would charge a copy-on-write mapping twice. Elsewhere that is the private kind.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    return np.frombuffer(mmap.mmap(-1, size, access=access), dtype).reshape(shape)
 
 
 def release_heap() -> None:

@@ -38,6 +38,7 @@ class Profile:
     windows: tuple[int, ...]
     properties: Callable[[Role, Geometry], Properties]
     allocate: Allocator
+    batch_invariant: bool = False  # every row count gives the same bits
     weight_formats: tuple[WeightFormat, ...] | None = None  # the layers must all have one of these
     target: tuple[str, ...] = ()  # the hardware and software that compiled models depend on
     helpers: Mapping[str, Properties] = field(default_factory=dict)  # plugins that this one uses

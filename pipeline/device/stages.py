@@ -34,7 +34,8 @@ class Buffers:
 
     def view(self, name: str, shape: Sequence[int], rows: int, dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape)
-        array = self.arrays.setdefault(name, np.zeros((self._most_rows, size // rows), dtype))
+        if (array := self.arrays.get(name)) is None:  # two stages may get here at once
+            array = self.arrays.setdefault(name, np.zeros((self._most_rows, size // rows), dtype))
         return array.reshape(-1)[:size].reshape(shape)
 
 
@@ -72,15 +73,17 @@ class CallOut(ov.Op):
 class Stage:
     """One compiled model: some segments, at several row counts, with one copy of their weights."""
 
-    def __init__(self, graphs: Graphs, core: ov.Core) -> None:
+    def __init__(self, graphs: Graphs, weights: MappedFile, core: ov.Core) -> None:
+        """``weights`` are the IR's."""
         self._graphs, self._core = graphs, core
-        self._files = [MappedFile(graphs.ir_weights)]
+        self._files = [weights]
         self.attend: Attend
         self.call_outs: list[CallOut] = []
         # A Python operation refers to itself, so it is never freed, nor is the graph above it.
         weakref.finalize(self, _detach, self.call_outs).atexit = False
 
     def read(self, part: str) -> ov.Model:
+        self._graphs.check_present()
         self._files.append(MappedFile(self._graphs.weights(part)))
         model = self._files[-1].read_model(self._core, self._graphs.graph(part))
         self._files[0].resolve(model)
@@ -111,8 +114,8 @@ class Stage:
     def compile(
         self, model: ov.Model, row_counts: Sequence[int], properties: Properties, buffers: Buffers
     ) -> None:
-        # The plugin's own disk cache could not read a call-out back.
-        properties = {**properties, "CACHE_DIR": ""}
+        # The plugin's disk cache cannot hold a call-out, and a queue for all models would deadlock.
+        properties = {**properties, "CACHE_DIR": "", "EXCLUSIVE_ASYNC_REQUESTS": False}
         model = side_by_side(model, row_counts)
         originals = list(self.call_outs)
         self.compiled = self._core.compile_model(model, "CPU", properties)

@@ -25,7 +25,7 @@ class Engine:
     ) -> None:
         """Without ``phrases``, nothing is drafted."""
         geometry = executor.graphs.geometry
-        exact = executor.graphs.form.call_out and not geometry.has_experts
+        exact = executor.profile.batch_invariant and not geometry.has_experts
         self.executor = executor
         self.runner = Runner(executor, PrefixCache(spare_cache_bytes))
         self._scheduler = Scheduler(executor.shapes, geometry.rope_switch, follow_timings=exact)

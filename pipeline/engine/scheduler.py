@@ -41,8 +41,9 @@ class Scheduler:
         return self._step(start, min(rows, length - start), rows)
 
     def draft_room(self, start: int, tokens_allowed: int) -> int:
-        """How many drafts may follow the token at ``start`` without passing a switch or a limit."""
-        end = min(self._shapes.max_context, start + tokens_allowed)
+        """How many drafts may follow the token at ``start`` within its window and the limits."""
+        shapes = self._shapes
+        end = min(shapes.window_for(start + 1), shapes.max_context, start + tokens_allowed)
         if self._rope_switch and start < self._rope_switch:
             end = min(end, self._rope_switch)
         return min(end - start - 1, self._decode_rows[-1] - 1, _LONGEST_DRAFT)

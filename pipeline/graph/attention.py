@@ -20,19 +20,19 @@ from pipeline.graph.spec import (
     Layer,
     attended_name,
     cache_tensors,
+    call_out_names,
     key_rotation,
     mask_name,
-    call_out_names,
 )
 
 # The running state of an online softmax, for each query: the weighted sum of values, the sum of
 # the weights, and the power of two by which both have been divided.
-_STATE = ("mixed", "total", "exponent")
+_STATE = ("accumulator", "total", "exponent")
 # Of a block that is wholly masked. Far below any score, and far above the mask.
 LEAST_EXPONENT = -(2.0**20)
 # A span's query is scaled by this too, so that its scores are exponents of two. Taking a whole
 # number off them then needs no product, which one kernel might round and another might not.
-SCORE_UNIT = math.log2(math.e)
+_SCORE_UNIT = math.log2(math.e)
 
 _F32_BITS = 24
 _HALVINGS = np.append(0.5 ** np.arange(100), 0)  # stops short of the slow subnormal numbers
@@ -85,6 +85,7 @@ class AttentionBuilder:
     ) -> ov.Node:
         """Leaves a gap in the graph. New rows go out as f32, keys beside values."""
         flat = [reshape(_by_row(rows), 1, -1, t.heads * t.size) for t, rows in new_rows.items()]
+        query = ops.multiply(query, floats(layer.scale * _SCORE_UNIT))
         outputs = [query, *(ops.concat(flat[n : n + 2], 2) for n in range(0, len(flat), 2))]
         names = call_out_names(index, self._kv)
         self.results.append([result(*pair) for pair in zip(names, outputs, strict=True)])
@@ -171,9 +172,9 @@ def span_model(
     weights = ops.exp(ops.multiply(ops.subtract(scores, exponent), floats(math.log(2))))
     weights = ops.round(weights, "half_to_even")
     by_head = reshape(weights, shape.blocks, layer.kv_heads, queries, shape.slots)
-    mixed = ops.matmul(by_head, values, False, form.transposed_values)
+    weighted = ops.matmul(by_head, values, False, form.transposed_values)
     total = ops.reduce_sum(weights, slot_axis, True)
-    state = [reshape(mixed, shape.blocks, flat, layer.value_size), total, exponent]
+    state = [reshape(weighted, shape.blocks, flat, layer.value_size), total, exponent]
 
     if shape.blocks > 1:
         if earlier:
@@ -200,7 +201,7 @@ def _rescaled(state: list[ov.Node], top: ov.Node) -> list[ov.Node]:
 def _scores(layer: Layer, form: GraphForm, query: ov.Node, keys: ov.Node) -> ov.Node:
     scores = ops.matmul(query, keys, False, not form.transposed_keys)
     if layer.soft_cap:
-        cap = layer.soft_cap * (SCORE_UNIT if form.call_out else 1)
+        cap = layer.soft_cap * (_SCORE_UNIT if form.call_out else 1)
         scores = ops.multiply(ops.tanh(ops.multiply(scores, floats(1 / cap))), floats(cap))
     return scores
 

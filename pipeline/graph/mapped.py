@@ -1,12 +1,15 @@
 """Stores a graph without the weights that its IR already holds, and reads it over mapped files."""
 
 import mmap
+import os
+import weakref
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.errors import ModelUnavailable
 from pipeline.graph.nodes import of_type, redirect
 
 _REFERENCE = "weights@"  # names an input that stands for the weights at an offset
@@ -21,7 +24,15 @@ class MappedFile:
             # An empty file cannot be mapped, so a page of zeros stands in for it.
             source = (stream.fileno(), 0) if file.stat().st_size else (-1, 1)
             self._mapping = mmap.mmap(*source, access=mmap.ACCESS_READ)
+            self._descriptor = os.dup(stream.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._file, self._stamp = file, self._stamp_now()
         self._bytes = np.frombuffer(self._mapping, np.uint8)
+
+    def check_unchanged(self) -> None:
+        """A file that is deleted or replaced stays mapped as it was. One written over does not."""
+        if self._stamp_now() != self._stamp:
+            raise ModelUnavailable(f"{self._file} has changed while it was in use. Start again.")
 
     def read_model(self, core: ov.Core, graph: Path) -> ov.Model:
         """A graph whose weights file this is."""
@@ -54,6 +65,10 @@ class MappedFile:
                 tensor = self._tensor(int(name.split("@")[1]), node.shape, node.get_element_type())
                 redirect(node, ov.op.Constant(tensor, shared_memory=True))
                 model.remove_parameter(node)
+
+    def _stamp_now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
     def _tensor(self, offset: int, shape: list[int], element: ov.Type) -> ov.Tensor:
         size = (int(np.prod(shape)) * element.bitwidth + 7) // 8

@@ -120,7 +120,7 @@ def _fit_to_kernels(projections: list[Projection], nodes: list[ov.Node], form: G
 
 
 def _keep_nan(projections: list[Projection]) -> None:
-    """Rounding to 8 bits loses a NaN but not an infinity, and on x86 ``min(NaN, inf)`` is one.
+    """Rounding to 8 bits loses a NaN but keeps an infinity. On x86, ``min(NaN, inf)`` is inf.
 
     An activation that several projections read comes from the residual stream, which keeps a NaN.
     """

@@ -26,7 +26,7 @@ from pipeline.graph.tidy import tidy
 
 ENABLED = "enabled"
 
-_TRIAL_ROWS = 3
+_SOME_ROWS = 3  # to find the shapes at
 
 
 def cut(outputs: list[list[ov.Node]], positions: ov.Node) -> list[ov.Model]:
@@ -36,7 +36,7 @@ def cut(outputs: list[list[ov.Node]], positions: ov.Node) -> list[ov.Model]:
         _take_shapes_from(positions, body)
         body = model_of(body.get_results(), "body")
     tidy(body)
-    check_fixed(pin_rows(body, _TRIAL_ROWS))
+    check_fixed(pin_rows(body, _SOME_ROWS))
 
     # Nodes that no token affects have no segment, so each that reads them gets its own copy.
     # RoPE's sines and cosines are computed once, in the first.
@@ -58,7 +58,7 @@ def cut(outputs: list[list[ov.Node]], positions: ov.Node) -> list[ov.Model]:
     names: dict[ov.Output, str] = {}
     for (value, _), readers in crossings.items():
         shape = _with_open_rows(value)
-        standard = [1, -1, int(np.prod(value.shape)) // _TRIAL_ROWS]
+        standard = [1, -1, int(np.prod(value.shape)) // _SOME_ROWS]
         if value not in names:
             names[value] = f"carried.{len(names)}"
             given = value if shape == standard else reshape(value, *standard)
@@ -132,7 +132,7 @@ def _open(node: ov.Node) -> ov.PartialShape:
 def _rows_axis(value: ov.Output) -> int | None:
     """None unless the value is one row of numbers for each token."""
     wide = [(axis, size) for axis, size in enumerate(value.shape) if size != 1]
-    fits = wide and wide[0][1] == _TRIAL_ROWS and value.get_element_type() == ov.Type.f32
+    fits = wide and wide[0][1] == _SOME_ROWS and value.get_element_type() == ov.Type.f32
     return wide[0][0] if fits else None
 
 
@@ -151,10 +151,10 @@ def _take_shapes_from(positions: ov.Node, body: ov.Model) -> None:
     """Computes each shape from the number of rows, so that no activation is kept for its shape."""
     nodes = of_type(upstream(body.get_results()), "ShapeOf")
     trials = []
-    for rows in (_TRIAL_ROWS, _TRIAL_ROWS + 1):
+    for rows in (_SOME_ROWS, _SOME_ROWS + 1):
         check_fixed(pin_rows(body, rows))
         trials.append([np.array(node.get_input_shape(0), np.int64) for node in nodes])
     for node, fewer, more in zip(nodes, *trials, strict=True):
         step = more - fewer
-        shape = ops.add(ops.multiply(ops.shape_of(positions), step), fewer - step * _TRIAL_ROWS)
+        shape = ops.add(ops.multiply(ops.shape_of(positions), step), fewer - step * _SOME_ROWS)
         redirect(node, ops.convert(shape, node.get_element_type()))

@@ -11,7 +11,7 @@ from pathlib import Path
 import openvino as ov
 
 from pipeline.config import CacheType
-from pipeline.errors import ModelUnavailable, UnsupportedModel
+from pipeline.errors import ModelUnavailable, StorageError, UnsupportedModel
 from pipeline.graph.mapped import MappedFile
 from pipeline.graph.nodes import check_fixed
 from pipeline.graph.spec import (
@@ -55,7 +55,6 @@ class Graphs:
     """The head, and either a body or its segments. Segments leave their weights in the IR."""
 
     folder: Path
-    ir_weights: Path
     form: GraphForm
     kv: CacheType
     geometry: Geometry
@@ -77,7 +76,7 @@ class Graphs:
         key = [ir, asdict(form), kv, ov.get_version(), digest(code)]
         folder = store.fetch("graphs", key, build, label=files.name)
         geometry, *segments = json.loads((folder / "description.json").read_bytes())
-        return cls(folder, files.weights, form, kv, Geometry.from_json(geometry), *segments)
+        return cls(folder, form, kv, Geometry.from_json(geometry), *segments)
 
     def layer_tensors(self, index: int) -> list[CacheTensor]:
         return cache_tensors(index, self.geometry.layers[index], self.form, self.kv)
@@ -92,6 +91,13 @@ class Graphs:
         """What a token takes in each layer's cache."""
         layers = map(self.layer_tensors, range(len(self.geometry.layers)))
         return [sum(tensor.bytes_per_token for tensor in tensors) for tensors in layers]
+
+    def check_present(self) -> None:
+        if not self.graph(HEAD).exists():
+            raise StorageError(
+                f"{self.folder} has been removed from the cache while it was in use. "
+                "Start again, and it will be rebuilt."
+            )
 
     def graph(self, part: str) -> Path:
         return self.folder / f"{part}.xml"
@@ -131,7 +137,7 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> N
     try:
         rewritten = rewrite(model, files.text_config, form, kv)
         if not form.call_out:
-            graphs = Graphs(folder, files.weights, form, kv, rewritten.geometry)
+            graphs = Graphs(folder, form, kv, rewritten.geometry)
             check_fixed(graphs.pin(rewritten.body[0].clone(), Shape(rows=3, window=64)))
     except RuntimeError as error:
         raise UnsupportedModel(

@@ -121,4 +121,5 @@ def _describe(name: str, folder: Path, store: Store) -> ModelFiles:
         detokenizer=tokenizer_folder / files.DETOKENIZER,
         config=files.read_settings(folder / files.CONFIG),
         generation_config=files.read_settings(folder / files.GENERATION_CONFIG),
+        stamp=files.stamp_of(graph, weights),
     )

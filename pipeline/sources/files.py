@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,13 @@ _SHARD = re.compile(r"[\w.-]+\.(safetensors|bin)")
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 
 
+Stamp = tuple[tuple[int, int, int], ...]
+
+
+def stamp_of(*files: Path) -> Stamp:
+    return tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, files))
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     name: str  # the Hub id, or the name of the user's folder
@@ -48,10 +56,15 @@ class ModelFiles:
     detokenizer: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
+    stamp: Stamp = ()  # of the graph and the weights, as they were found
 
-    def fingerprint(self, store: Store) -> str:
-        """Of the content of the graph and the weights."""
-        return digest([store.content_hash(self.graph), store.content_hash(self.weights)])
+    def fingerprint(self, store: Store) -> str | None:
+        """Of the content of the graph and the weights, or None if they have since changed."""
+        with suppress(OSError):
+            hashes = [store.content_hash(self.graph), store.content_hash(self.weights)]
+            if stamp_of(self.graph, self.weights) == self.stamp:
+                return digest(hashes)
+        return None
 
     @property
     def text_config(self) -> dict[str, Any]:

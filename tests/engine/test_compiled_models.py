@@ -12,6 +12,7 @@ import openvino as ov
 import pytest
 
 import kvcopy
+from pipeline import ModelUnavailable, StorageError
 from pipeline.device.kv_cache import LayerCache
 from pipeline.device.stages import Stage
 from tests.engine.helpers import (
@@ -167,3 +168,31 @@ def test_only_equal_seeds_agree_in_one_process_and_in_two(llm, other_process):
     )
     assert first == again == seeded_there
     assert len({tuple(ids) for ids in (first, unseeded_there, *others)}) == 5
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a mapped file from changing")
+def test_files_that_change_under_a_pipeline_never_give_a_wrong_reply(tiny, plain, tmp_path):
+    ir, cache = shutil.copytree(tiny("llama").ir, tmp_path / "ir"), tmp_path / "cache"
+    weights, expected = ir / "openvino_model.bin", outcome(cold(plain, [5, 6], **SHORT))
+    original = weights.read_bytes()
+    other = original[:1000] + original[2000:3000] + original[2000:]
+
+    replaced = load(ir, cache_dir=cache)
+    weights.unlink()
+    weights.write_bytes(other)
+    assert outcome(replaced.generate([5, 6], **SHORT)) == expected
+    replaced.save(tmp_path / "chat", [{"role": "user", "content": "Hello"}])
+    written_over = load(ir, cache_dir=cache)
+    for llm in (replaced, written_over):
+        restored = llm.restore(tmp_path / "chat")
+        assert (restored.cache_used, len(restored.messages)) == (False, 1)
+
+    written_over.generate([5, 6], **SHORT)
+    weights.write_bytes(original)
+    with pytest.raises(ModelUnavailable, match="changed while it was in use"):
+        written_over.generate([5, 6], **SHORT)
+
+    evicted = load(ir, cache_dir=cache)
+    shutil.rmtree(cache / "graphs")
+    with pytest.raises(StorageError, match="removed from the cache"):
+        evicted.generate([5, 6], **SHORT)

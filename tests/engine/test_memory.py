@@ -21,7 +21,7 @@ from pipeline.device.memory import release_heap
 def used():
     release_heap()
     return psutil.Process().memory_info().rss
-StaticLLMPipeline(sys.argv[1], "CPU", prefill_rows=8).generate([5] * 20, max_new_tokens=3)  # loads the libraries
+StaticLLMPipeline(sys.argv[1], "CPU", prefill_rows=8).generate([5] * 20, max_new_tokens=3)
 before, llm = used(), StaticLLMPipeline(sys.argv[2], "CPU", prefill_rows=8)
 llm.generate([5] * 20, max_new_tokens=3)
 running = used()

@@ -48,7 +48,7 @@ def identity_of(files: ModelFiles, store: Store, executor: Executor) -> Identity
         if name not in _NEUTRAL_PROPERTIES
     }
     # The rest of the form only picks kernels, which the arithmetic stands for.
-    form = asdict(replace(graphs.form, integer_formats=(), dynamic_quantisation=False))
+    form = asdict(replace(graphs.form, vnni_formats=(), integer_projections=False))
     return {
         "model": files.fingerprint(store),
         "config": digest(config),

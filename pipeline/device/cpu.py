@@ -12,12 +12,18 @@ from pipeline.config import Properties
 from pipeline.device.executor import explaining
 from pipeline.device.memory import mapped_zeros
 from pipeline.device.profile import Profile, Role, Rows
-from pipeline.graph.integer import INT8_FORMATS
+from pipeline.graph.integer import SYMMETRIC_INT8
 from pipeline.graph.nodes import floats
-from pipeline.graph.spec import Geometry, GraphForm
+from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
+from pipeline.graph.weights import decompressed
 
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA")
+_TRIAL_FORMATS = [
+    WeightFormat(dtype, True, symmetric)
+    for dtype in ("int8", "int4")
+    for symmetric in (True, False)
+]
 _VNNI_ROWS = Rows(decode=1, prefill=(32, 128), balance=10, drafts=8)
 _OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafts=4)
 
@@ -37,9 +43,17 @@ def cpu_profile(overrides: Properties) -> Profile:
         trial = core.compile_model(_trial_model(), "CPU", usual)
     # A thousandth of its neighbour is lost in 8 bits. In floating point, 32 of them make 0.032.
     products = trial(np.resize(np.array([1, 0.001], np.float32), (1, 64))).to_tuple()
-    in_floats = [f for f, y in zip(INT8_FORMATS, products, strict=True) if y[0, 0] > 0.016]
-    has_vnni = len(in_floats) < len(INT8_FORMATS)
+    vnni = tuple(f for f, y in zip(_TRIAL_FORMATS, products, strict=True) if y[0, 0] < 0.016)
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    form = GraphForm(
+        call_out=True,
+        transposed_keys=True,
+        transposed_values=False,
+        half_precision=False,
+        masked_score=-1e30,
+        vnni_formats=vnni,
+        integer_projections=in_f32 and on_x86,
+    )
 
     def properties(role: Role, geometry: Geometry) -> Properties:
         # The head takes one row, so rounding it would cost accuracy and save no time.
@@ -47,21 +61,13 @@ def cpu_profile(overrides: Properties) -> Profile:
 
     def rows(geometry: Geometry) -> Rows:
         formats = geometry.weight_formats
-        fast = has_vnni and all(format_.quantised for format_ in formats)
-        return _VNNI_ROWS if fast else _OTHER_ROWS
+        kinds = (SYMMETRIC_INT8 if each.dtype == "int8" else each for each in formats)
+        return _VNNI_ROWS if all(map(form.has_vnni, kinds)) else _OTHER_ROWS
 
     return Profile(
         device="CPU",
         label="CPU",
-        form=GraphForm(
-            call_out=True,
-            transposed_keys=True,
-            transposed_values=False,
-            half_precision=False,
-            masked_score=-1e30,
-            integer_formats=tuple(in_floats) if in_f32 and on_x86 else (),
-            dynamic_quantisation=has_vnni,
-        ),
+        form=form,
         int4_groups=(128, 64, 32),
         rows=rows,
         windows=tuple(2**power for power in range(9, 16)),
@@ -79,14 +85,18 @@ def cpu_profile(overrides: Properties) -> Profile:
 
 
 def _trial_model() -> ov.Model:
-    """Sums every second input, with int8 weights in each of ``INT8_FORMATS``."""
-    row = ops.parameter([1, 64], np.float32)
-    weights = np.resize(np.array([0, 1], np.int8), (64, 64))
-    scales = floats(np.linspace(1, 2, 64).reshape(64, 1))
-    zero_points = np.arange(64, dtype=np.uint8).reshape(64, 1)
-    signed, unsigned, zero = (
-        ops.convert(ops.constant(values), "f32")
-        for values in (weights, weights.astype(np.uint8) + zero_points, zero_points)
-    )
-    matrices = (ops.multiply(whole, scales) for whole in (signed, ops.subtract(unsigned, zero)))
-    return ov.Model([ops.matmul(row, matrix, False, True) for matrix in matrices], [row])
+    """Sums every second input, with weights in each of ``_TRIAL_FORMATS``."""
+    row, products = ops.parameter([1, 64], np.float32), []
+    ones, channels = np.resize([0, 1], (64, 64)), np.arange(64).reshape(64, 1)
+    for kind in _TRIAL_FORMATS:
+        element = getattr(ov.Type, ("i" if kind.symmetric else "u") + kind.dtype[-1])
+        zeros = 0 * channels if kind.symmetric else channels % 8
+        stored, zero_point = (
+            ov.op.Constant(element, ov.Shape(values.shape), values.ravel().tolist())
+            for values in (ones + zeros, zeros)
+        )
+        weights = decompressed(
+            stored, floats(1 + channels / 64), None if kind.symmetric else zero_point
+        )
+        products.append(ops.matmul(row, weights, False, True))
+    return ov.Model(products, [row])

@@ -13,19 +13,22 @@ import openvino.opset13 as ops
 
 from pipeline.graph.nodes import floats, redirect, reshape
 from pipeline.graph.spec import WeightFormat
-from pipeline.graph.weights import Projection
+from pipeline.graph.weights import Projection, decompressed
 
-INT8_FORMATS = tuple(WeightFormat("int8", True, symmetric) for symmetric in (True, False))
+SYMMETRIC_INT8 = WeightFormat("int8", quantised=True)
+
+_FORMATS = (SYMMETRIC_INT8, WeightFormat("int8", quantised=True, symmetric=False))
 _BASE = 128
 _OFFSET = _BASE // 2  # the kernel takes unsigned bytes, so this digit stands for zero
 _ZERO = _OFFSET * _BASE + _OFFSET
 _LARGEST = _BASE**2 - 1 - _ZERO
 
 
-def _qualifies(projection: Projection) -> bool:
+def qualifies(projection: Projection) -> bool:
     node = projection.node
     return (
-        projection.scale is not None
+        projection.format in _FORMATS
+        and projection.scale is not None
         and projection.scale.shape[1 if node.get_transpose_b() else 0] == 1
         and not node.get_transpose_a()
         and node.get_input_partial_shape(0).rank.get_length() in (2, 3)
@@ -33,9 +36,9 @@ def _qualifies(projection: Projection) -> bool:
 
 
 def use_integer_arithmetic(projections: list[Projection]) -> None:
-    """Rewrites the projections that qualify, and fuses those that read the same activation."""
+    """Rewrites projections that qualify, and fuses those that read the same activation."""
     by_activation = defaultdict(list)
-    for projection in filter(_qualifies, projections):
+    for projection in projections:
         by_activation[projection.node.input_value(0)].append(projection)
     for group in by_activation.values():
         activation = group[0].node.input_value(0)
@@ -50,10 +53,22 @@ def use_integer_arithmetic(projections: list[Projection]) -> None:
             redirect(projection.node, reshape(part, *ones, -1, width))
 
 
+def make_symmetric(projections: list[Projection]) -> None:
+    """For a CPU whose VNNI kernels take no zero points: subtracts their share afterwards."""
+    for projection in projections:
+        node, (matrix, scales, zero_points) = projection.node, _signed_weights(projection)
+        weights = decompressed(
+            ops.constant(np.ascontiguousarray(matrix)), floats(scales[:, None]), None
+        )
+        row_sums = ops.reduce_sum(node.input_value(0), np.int32(-1), keep_dims=True)
+        product = ops.matmul(node.input_value(0), weights, False, True)
+        redirect(node, ops.subtract(product, ops.multiply(row_sums, floats(zero_points * scales))))
+
+
 def decompress_after_lookup(tables: list[Projection]) -> None:
     """In a graph with integer arithmetic, the plugin would expand whole embeddings to f32."""
     for table in tables:
-        if table.format in INT8_FORMATS and table.scale is not None and table.scale.shape[1] == 1:
+        if table.format in _FORMATS and table.scale is not None and table.scale.shape[1] == 1:
             lookup = table.node.input_values()[1:]
             rows, scales, zero_points = (
                 ops.convert(ops.gather(part, *lookup), "f32")

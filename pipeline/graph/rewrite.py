@@ -104,19 +104,20 @@ def _held_bytes(projection: Projection, form: GraphForm) -> int:
 
 def _fit_to_kernels(projections: list[Projection], nodes: list[ov.Node], form: GraphForm) -> None:
     """Writes each projection so that the CPU runs it quickly, and alike at any row count."""
-    in_integers = [p for p in projections if p.format in form.integer_formats]
-    others = [p for p in projections if p.format not in form.integer_formats]
-    if in_integers:
-        integer.use_integer_arithmetic(in_integers)
+    int8 = [p for p in projections if integer.qualifies(p) and not form.has_vnni(p.format)]
+    if form.has_vnni(integer.SYMMETRIC_INT8):
+        integer.make_symmetric(int8)
+    elif int8 and form.integer_projections:
+        integer.use_integer_arithmetic(int8)
         integer.decompress_after_lookup(find_tables(nodes))
+    done = {projection.node.get_name() for projection in int8}
+    others = [projection for projection in projections if projection.node.get_name() not in done]
     for projection in others:
         if projection.is_plain_matrix:
             weights = decompressed(projection.stored, projection.scale, projection.zero_point)
             projection.node.input(1).replace_source_output(weights.output(0))
-    if form.dynamic_quantisation:
-        _keep_nan([projection for projection in others if projection.format.quantised])
-    else:
-        split_wide(others)
+    _keep_nan([projection for projection in others if form.has_vnni(projection.format)])
+    split_wide([projection for projection in others if not form.has_vnni(projection.format)])
 
 
 def _keep_nan(projections: list[Projection]) -> None:

@@ -1,6 +1,6 @@
 """The choices that shape a rewritten graph, and the description of its inputs and outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -40,10 +40,12 @@ class GraphForm:
     transposed_values: bool
     half_precision: bool  # the device computes in fp16
     masked_score: float
-    # Formats that the plugin would multiply in floating point, and that we run in integers.
-    integer_formats: tuple[WeightFormat, ...] = ()
-    # The plugin rounds the activations of quantised projections to 8 bits, for its VNNI kernels.
-    dynamic_quantisation: bool = False
+    # The kinds of weights that the plugin has VNNI kernels for, which round activations to 8 bits.
+    vnni_formats: tuple[WeightFormat, ...] = ()
+    integer_projections: bool = False  # without those, int8 weights get our own integer arithmetic
+
+    def has_vnni(self, weights: WeightFormat) -> bool:
+        return replace(weights, group=0) in self.vnni_formats
 
 
 @dataclass(frozen=True)

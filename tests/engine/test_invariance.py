@@ -14,6 +14,7 @@ from numpy._core._multiarray_umath import __cpu_features__ as cpu_features
 from pipeline import StaticLLMPipeline
 from pipeline.device import block_attention, exactness
 from pipeline.graph.nodes import floats
+from pipeline.graph.spec import GraphForm
 from tests.engine.helpers import SAMPLED, TOLERANCE, cold, load, outcome, random_ids, shapes_of
 from tests.engine.invariance import check_default_shapes, check_every_position
 from tests.engine.variants import asymmetric, edited, nodes, rewire
@@ -70,6 +71,18 @@ def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, name):
     usual = plain_logits(irs[name], IDS, EXACT | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 32})
     ours, theirs = (np.std(logits - exact) for logits in (load(irs[name]).logits(IDS), usual))
     assert ours < 1.5 * theirs + TOLERANCE / 10
+
+
+@pytest.mark.parametrize("name", ["int8 asymmetric", "opt int8 asymmetric", "int4 asymmetric"])
+def test_a_cpu_whose_vnni_kernels_take_no_zero_points(irs, name, monkeypatch):
+    usual, exact = load(irs[name]), plain_logits(irs[name], IDS)
+    monkeypatch.setattr(GraphForm, "has_vnni", lambda _, weights: weights.symmetric)
+    monkeypatch.setattr("pipeline.graph.static.digest", lambda _: "graphs of its own")
+    llm = load(irs[name])
+    assert (
+        np.std(llm.logits(IDS) - exact) < 1.5 * np.std(usual.logits(IDS) - exact) + TOLERANCE / 10
+    )
+    check_every_position(llm, IDS)
 
 
 def has_avx_vnni():

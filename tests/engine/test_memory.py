@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from pipeline.device.cpu import cpu_profile
 from pipeline.device.memory import mapped_zeros, release_heap
 from tests.engine.helpers import load
 from tests.support.recipes import PROJECT
@@ -18,11 +19,12 @@ MEASURED = """
 import sys, psutil
 from pipeline import StaticLLMPipeline
 from pipeline.device.memory import release_heap
+rows = {"prefill_rows": 8, "decode_rows": int(sys.argv[3])}
 def used():
     release_heap()
     return psutil.Process().memory_info().rss
-StaticLLMPipeline(sys.argv[1], "CPU", prefill_rows=8).generate([5] * 20, max_new_tokens=3)
-before, llm = used(), StaticLLMPipeline(sys.argv[2], "CPU", prefill_rows=8)
+StaticLLMPipeline(sys.argv[1], "CPU", **rows).generate([5] * 20, max_new_tokens=3)
+before, llm = used(), StaticLLMPipeline(sys.argv[2], "CPU", **rows)
 llm.generate([5] * 20, max_new_tokens=3)
 running = used()
 llm.close()
@@ -33,11 +35,18 @@ print(running - before, used() - before)
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_the_weights_are_held_once_and_given_back(tiny, weights):
     small, heavy = tiny("llama", weights).ir, tiny("llama", weights, **HEAVY).ir
-    output = subprocess.check_output([sys.executable, "-c", MEASURED, small, heavy], cwd=PROJECT)
-    running, closed = map(int, output.split())
     size = (heavy / "openvino_model.bin").stat().st_size
-    assert size < running < 1.2 * size + 40e6
+
+    def measured(decode_rows):
+        command = [sys.executable, "-c", MEASURED, small, heavy, str(decode_rows)]
+        return map(int, subprocess.check_output(command, cwd=PROJECT).split())
+
+    (one_graph, _), (two_graphs, closed) = measured(8), measured(1)
+    assert size < one_graph < 1.5 * size + 25e6
     assert closed < 0.2 * size + 10e6
+    # The plugin's floating-point kernels pack int4 in one way for up to 4 rows, and another beyond.
+    copies = 2 if weights == "int4" and not cpu_profile({}).form.vnni_formats else 1
+    assert two_graphs - one_graph < (copies - 0.5) * size
 
 
 def test_closing_lets_go_of_every_file(tiny, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.device.kv_cache import Snapshot
-from pipeline.graph.spec import INT8_LARGEST, INT8_LEAST_SCALE, key_rotation
+from pipeline.graph.spec import INT8_LARGEST, LEAST_SCALE, key_rotation
 
 KeyAndValue = tuple[np.ndarray, np.ndarray]
 
@@ -11,12 +11,12 @@ KeyAndValue = tuple[np.ndarray, np.ndarray]
 def contents_of(snapshot: Snapshot) -> list[KeyAndValue]:
     layers = []
     for layer in snapshot.layers:
-        views = zip(layer.tensors, layer.views(len(snapshot.tokens)), strict=True)
-        rows = {tensor.role: view for tensor, view in views}
+        rows = layer.by_role(len(snapshot.tokens))
         key, value = rows["key"], rows["value"]
         if "key_scale" in rows:
             key = (key * rows["key_scale"]) @ key_rotation(key.shape[-1]).T
-            value = value * rows["value_scale"]
+        if "value_scale" in rows:
+            value = (value * rows["value_scale"]).astype(key.dtype)
         layers.append((_frozen_copy(key), _frozen_copy(value)))
     return layers
 
@@ -27,7 +27,7 @@ def through_int8(rows: np.ndarray, *, rotate: bool) -> np.ndarray:
     if rotate:
         rotation = key_rotation(rows.shape[-1])
         return through_int8(rows @ rotation, rotate=False) @ rotation.T
-    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / INT8_LARGEST, INT8_LEAST_SCALE)
+    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / INT8_LARGEST, LEAST_SCALE)
     return np.round(rows / scale) * scale
 
 

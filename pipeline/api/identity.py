@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 
+from pipeline.core import CORE
 from pipeline.device.executor import Executor
 from pipeline.device.profile import Role
 from pipeline.sources import ModelFiles
@@ -65,8 +66,7 @@ def _arithmetic(executor: Executor) -> str | None:
     """The probes try a few rows, and another instruction set may change only one in twenty."""
     if executor.arithmetic is None:
         return None
-    profile = executor.profile
-    instruction_sets = profile.core().get_property(profile.device, "OPTIMIZATION_CAPABILITIES")
+    instruction_sets = CORE.get_property(executor.profile.device, "OPTIMIZATION_CAPABILITIES")
     return digest([executor.arithmetic, sorted(instruction_sets)])
 
 

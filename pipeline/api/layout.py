@@ -8,7 +8,7 @@ from pipeline.device.kv_cache import KVCache, cache_bytes
 
 @dataclass(frozen=True)
 class TensorLayout:
-    role: str  # "key" or "value"; an int8 cache adds "key_scale" and "value_scale"
+    role: str  # "key" or "value", or the scale of one that is whole numbers: "value_scale"
     dtype: str
     axes: tuple[str, ...]  # "batch" (of blocks), "heads", "tokens" and "size", as in the shape
     shape: tuple[int, ...]

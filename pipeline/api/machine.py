@@ -6,20 +6,20 @@ from typing import Any
 
 import openvino as ov
 
+from pipeline.core import CORE
 from pipeline.device.memory import Memory
 from pipeline.device.npu import find_npu
 
 
 def describe_machine() -> dict[str, Any]:
-    core = ov.Core()
-    npu = find_npu(core)
+    npu = find_npu()
     return {
         "system": platform.platform(),
         "memory_bytes": Memory.now().total,
         "versions": {"python": platform.python_version(), "openvino": ov.get_version()},
         "devices": {
-            device: core.get_property(device, "FULL_DEVICE_NAME").strip()
-            for device in core.available_devices
+            device: CORE.get_property(device, "FULL_DEVICE_NAME").strip()
+            for device in CORE.available_devices
         },
         "npu": asdict(npu) if npu else None,
     }

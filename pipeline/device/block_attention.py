@@ -10,22 +10,45 @@ import numpy as np
 import openvino as ov
 
 from pipeline.config import Properties
+from pipeline.core import CORE
 from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
 from pipeline.device.stages import infer
-from pipeline.graph.attention import LEAST_EXPONENT, SpanShape, span_model
+from pipeline.graph.attention import LEAST_EXPONENT, Kernel, SpanShape, rounding_model, span_model
 from pipeline.graph.static import Graphs
 
 _MOST_ROWS = 128
 # Up to here a call is so short that it should take many blocks. Wider ones take one at a time.
 _NARROW_ROWS = 8
 _MOST_BLOCKS = 16
-_MOST_UNFUSED_BLOCKS = 2  # such a model holds an f32 copy of them
+_MOST_PLAIN_BLOCKS = 2  # such a model holds an f32 copy of them
+_MOST_DOT_QUERIES = 4  # for one key, unless they are all of one row
 _TRIAL_MASKED = 39  # slots
 _LAST_BLOCK_SLOTS = (64, 128, BLOCK_SIZE)  # a wide call multiplies no more of it than that
 # Every other model must agree with this one, bit for bit, or it is not used.
 _REFERENCE = SpanShape(
-    rows=32, blocks=1, slots=BLOCK_SIZE, masked=True, continues=True, ends=False, fused=False
+    rows=32, blocks=1, slots=BLOCK_SIZE, masked=True, continues=True, ends=False, kernel="plain"
 )
+
+
+class Rounding:
+    """Makes a call-out's inputs fit for attention. Arrays are ``[1, heads, rows, size]``."""
+
+    def __init__(self, graphs: Graphs, index: int, rows: int, properties: Properties) -> None:
+        model = rounding_model(graphs.geometry.layers[index], graphs.form, graphs.kv, rows)
+        if rows <= _NARROW_ROWS:  # done before a second thread could start
+            properties = {**properties, "INFERENCE_NUM_THREADS": 1}
+        compiled = CORE.compile_model(model, "CPU", properties)
+        self._request = compiled.create_infer_request()
+        self.input_shapes = [list(port.shape) for port in compiled.inputs]
+        self.query, *self.new_rows = (
+            np.zeros(list(port.shape), port.element_type.to_dtype()) for port in compiled.outputs
+        )
+        for port, array in zip(compiled.outputs, [self.query, *self.new_rows], strict=True):
+            self._request.set_tensor(port, ov.Tensor(array, shared_memory=True))
+
+    def run(self, inputs: Sequence[ov.Tensor]) -> None:
+        # Iterating over a call-out's inputs would end in a C++ exception, which is slow.
+        infer(self._request, {0: inputs[0], 1: inputs[1], 2: inputs[2]})
 
 
 class _Workspace:
@@ -59,7 +82,7 @@ class _Request:
             self.request.set_tensor(port, tensor)
         if shape.masked:
             mask = self.request.get_tensor(model.inputs[-1]).data
-            self.mask = mask.reshape(shape.blocks, -1, shape.rows, shape.slots)
+            self.mask = mask.reshape(shape.blocks, shape.rows, shape.slots)
 
 
 @dataclass(frozen=True)
@@ -68,7 +91,7 @@ class _Plan:
 
     count: int
     query: np.ndarray
-    calls: list[tuple[ov.InferRequest, int, int]]  # with the first block in the ring, and how many
+    calls: list[tuple[ov.InferRequest, tuple[int, int, bool]]]  # with what ``inputs`` takes
     accumulator: np.ndarray
     total: np.ndarray | None  # None if the last call divides by it
 
@@ -81,10 +104,9 @@ class BlockAttention:
         graphs: Graphs,
         index: int,
         row_counts: Sequence[int],
-        core: ov.Core,
         properties: Properties,
     ) -> None:
-        self._graphs, self._core, self._properties = graphs, core, properties
+        self._graphs, self._properties = graphs, properties
         self._layer, self._tensors = graphs.geometry.layers[index], graphs.layer_tensors(index)
         self._row_counts = sorted({min(rows, _MOST_ROWS) for rows in (1, *row_counts)})
         self._workspaces: dict[int, _Workspace] = {}
@@ -111,10 +133,13 @@ class BlockAttention:
         """Plans the calls for these positions, the same in every layer. Compiles what is new."""
         self._planned = None
         fitting = next((rows for rows in self._row_counts if rows >= count), self._row_counts[-1])
-        # Fastest first. Unfused, one row would get a kernel that adds up in another order.
-        choices = [(fitting, True), (max(fitting, 2), False), (_REFERENCE.rows, False)]
-        for rows, fused in choices if fitting <= _NARROW_ROWS else choices[1:]:
-            shapes = self._shapes(rows, fused, cache.num_blocks, start, min(rows, count))
+        choices: list[tuple[int, Kernel]] = [
+            (fitting, self._fastest_kernel(fitting)),
+            (fitting, "plain"),
+            (_REFERENCE.rows, "plain"),
+        ]
+        for rows, kernel in choices:
+            shapes = self._shapes(rows, kernel, cache.num_blocks, start, min(rows, count))
             if all(map(self._is_exact, shapes.values())):
                 break
         else:
@@ -126,13 +151,21 @@ class BlockAttention:
     def arithmetic(self) -> str:
         return hashlib.sha256(self._trial([_REFERENCE] * 2, _TRIAL_MASKED).tobytes()).hexdigest()
 
+    def _fastest_kernel(self, rows: int) -> Kernel:
+        if rows == 1 or rows * self._layer.heads <= _MOST_DOT_QUERIES * self._layer.kv_heads:
+            return "dot"
+        if rows > _NARROW_ROWS:
+            return "matmul"
+        # The plugin would write a fused product over its own weights, if it had their shape.
+        return "plain" if self._layer.value_size == BLOCK_SIZE else "fused"
+
     def _shapes(
-        self, rows: int, fused: bool, ring: int, start: int, count: int
+        self, rows: int, kernel: Kernel, ring: int, start: int, count: int
     ) -> dict[int, SpanShape]:
         """The models that take these positions through their blocks, by first block."""
         window, last = self._layer.sliding_window, start + count - 1
         narrow = rows <= _NARROW_ROWS
-        most = _MOST_BLOCKS if fused else _MOST_UNFUSED_BLOCKS
+        most = _MOST_PLAIN_BLOCKS if kernel == "plain" else _MOST_BLOCKS
         block, end = first_visible(start, window) // BLOCK_SIZE, last // BLOCK_SIZE + 1
         shapes: dict[int, SpanShape] = {}
         while block < end:
@@ -147,7 +180,7 @@ class BlockAttention:
                 # For wide calls these save too little to be worth more models.
                 continues=bool(shapes) or not narrow,
                 ends=narrow and block + blocks == end,
-                fused=fused,
+                kernel=kernel,
             )
             block += blocks
         return shapes
@@ -159,13 +192,14 @@ class BlockAttention:
         for index, (block, shape) in enumerate(shapes.items()):
             masks += shape.masked
             request = self._request(shape, index, masks if shape.masked else 0)
-            calls.append((request.request, block % cache.num_blocks, shape.blocks))
+            run = block % cache.num_blocks, shape.blocks, shape.kernel == "dot"
+            calls.append((request.request, run))
             if shape.masked:
                 # Spare rows keep whatever query they had, and see what the last real one does.
                 padded = positions[np.minimum(np.arange(shape.rows), count - 1)]
                 slots = block * BLOCK_SIZE + np.arange(shape.blocks * shape.slots)
                 seen = visible(padded, slots, cache.sliding_window)
-                by_block = seen.reshape(1, shape.rows, -1, shape.slots).transpose(2, 0, 1, 3)
+                by_block = seen.reshape(shape.rows, -1, shape.slots).swapaxes(0, 1)
                 request.mask[...] = ~by_block * np.float32(self._graphs.form.masked_score)
         workspace = self._workspace(shape.rows)
         accumulator, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
@@ -178,7 +212,7 @@ class BlockAttention:
         if shape not in self._models:
             model = span_model(self._layer, self._graphs.form, self._graphs.kv, BLOCK_SIZE, shape)
             properties = {**self._properties, **shape.properties}
-            self._models[shape] = self._core.compile_model(model, "CPU", properties)
+            self._models[shape] = CORE.compile_model(model, "CPU", properties)
         key = shape, _state_after(index), mask_number
         if key not in self._requests:
             workspace = self._workspace(shape.rows)
@@ -216,19 +250,21 @@ class BlockAttention:
         layer, rows = self._layer, shapes[0].rows
         *firsts, blocks = accumulate((shape.blocks for shape in shapes), initial=0)
         noise = np.random.RandomState(0).standard_normal(4099)  # a prime, so that no rows repeat
+        # Like real rows, these are whole numbers whose products add up exactly.
+        whole, scales = np.round(30 * noise), 0.5 + np.abs(noise)
         arrays = [
-            np.resize((4 * noise).astype(tensor.dtype), tensor.shape(BLOCK_SIZE, blocks))
-            for tensor in self._tensors
+            np.resize(
+                (scales if t.size == 1 else whole).astype(t.dtype), t.shape(BLOCK_SIZE, blocks)
+            )
+            for t in self._tensors
         ]
         cache = LayerCache(self._tensors, 0, arrays)
         position = blocks * BLOCK_SIZE - unused - 1
         plan = self._plan(dict(zip(firsts, shapes, strict=True)), cache, np.full(rows, position))
-        queries = np.resize(noise[:-6] / 16, (layer.heads, _REFERENCE.rows, layer.key_size))
+        queries = np.resize(whole[:-6] / 2**12, (layer.heads, _REFERENCE.rows, layer.key_size))
         plan.query[...] = queries[:, np.arange(rows) % _REFERENCE.rows]
-        self._planned, out = (
-            None,
-            np.empty_like(plan.accumulator),
-        )  # its masks have been overwritten
+        self._planned = None  # its masks have been overwritten
+        out = np.empty_like(plan.accumulator)
         _run(plan, cache, out)
         return out
 
@@ -239,8 +275,8 @@ def _state_after(calls: int) -> int:
 
 
 def _run(plan: _Plan, cache: LayerCache, out: np.ndarray) -> None:
-    for request, first, blocks in plan.calls:
-        infer(request, cache.inputs(first, blocks))
+    for request, run in plan.calls:
+        infer(request, cache.inputs(*run))
     if plan.total is None:
         out[...] = plan.accumulator
     else:

@@ -11,10 +11,9 @@ from itertools import pairwise
 
 import numpy as np
 import openvino as ov
-import openvino.opset13 as ops
 
 from pipeline.config import Config
-from pipeline.device.block_attention import BlockAttention
+from pipeline.device.block_attention import BlockAttention, Rounding
 from pipeline.device.callbacks import Callbacks
 from pipeline.device.exactness import exact_shapes
 from pipeline.device.executor import Call, Executor, explaining, fill_rows
@@ -25,7 +24,7 @@ from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Buffers, Stage
 from pipeline.errors import NumericalError
 from pipeline.graph.mapped import MappedFile
-from pipeline.graph.spec import LENGTH, LOGITS, POSITIONS, TOKENS, CacheTensor
+from pipeline.graph.spec import LENGTH, LOGITS, POSITIONS, TOKENS
 from pipeline.graph.static import HEAD, Graphs, segment_name
 from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
@@ -57,7 +56,7 @@ class CallOutExecutor(Executor):
         """``projections`` stands for the arithmetic of the layers, as a probe has found it."""
         super().__init__(graphs, profile, shapes)
         self._projections = projections
-        self._core, self._weights = profile.core(), weights
+        self._weights = weights
         layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
         size = graphs.geometry.weight_bytes
         count = math.ceil(
@@ -76,8 +75,8 @@ class CallOutExecutor(Executor):
         last = {layer: index for index, layer in enumerate(layers)}
         self._shared = {
             index: (
-                BlockAttention(graphs, index, shapes.rows, self._core, properties),
-                _NewRows(graphs.layer_tensors(index), most_rows),
+                BlockAttention(graphs, index, shapes.rows, properties),
+                {rows: Rounding(graphs, index, rows, properties) for rows in shapes.rows},
             )
             for index in last.values()
         }
@@ -99,7 +98,7 @@ class CallOutExecutor(Executor):
         return self._cache
 
     def clear(self) -> None:
-        self._cache = self.new_cache(self.shapes.windows[-1])
+        self._cache.clear()
 
     def run(self, cache: KVCache, call: Call) -> None:
         if not self._loaded:
@@ -143,10 +142,11 @@ class CallOutExecutor(Executor):
     def _attend(self, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
         assert self._running is not None
         cache, call = self._running
-        layer, (attention, new_rows) = cache.layers[index], self._attention[index]
-        start, count = len(cache.tokens), len(call.token_ids)
-        layer.write(new_rows.convert(inputs, call.rows), start, count)
-        query = inputs[0].data[0]  # [heads, rows, size]
+        layer, (attention, roundings) = cache.layers[index], self._attention[index]
+        start, count, rounding = len(cache.tokens), len(call.token_ids), roundings[call.rows]
+        rounding.run(inputs)
+        layer.write(rounding.new_rows, start, count)
+        query = rounding.query[0]  # [heads, rows, size]
         attended = output.data.reshape(call.rows, len(query), -1)
         # No later layer reads the last one's result, so only rows with logits need it.
         first = count - call.num_logits if index == len(cache.layers) - 1 else 0
@@ -184,7 +184,7 @@ class CallOutExecutor(Executor):
             release_heap()
 
     def _compile(self, part: range | str) -> Stage:
-        stage = Stage(self.graphs, self._weights, self._core)
+        stage = Stage(self.graphs, self._weights)
         role: Role = "head" if part == HEAD else "decode"
         properties = self.profile.properties(role, self.graphs.geometry)
         if isinstance(part, str):
@@ -196,28 +196,3 @@ class CallOutExecutor(Executor):
             )
             stage.compile(stage.join(part), self.shapes.rows, properties, self._buffers)
         return stage
-
-
-class _NewRows:
-    """A call-out's keys and values, in the cache's types. The plugin passes only f32."""
-
-    def __init__(self, tensors: Sequence[CacheTensor], most_rows: int) -> None:
-        self._by_token: list[np.ndarray] = []
-        self._converters: list[tuple[ov.Node, np.ndarray]] = []
-        for pair in zip(tensors[::2], tensors[1::2], strict=True):
-            widths = [tensor.heads * tensor.size for tensor in pair]
-            array = np.zeros((1, most_rows, sum(widths)), pair[0].dtype)
-            for tensor, part in zip(pair, np.split(array, widths[:1], 2), strict=True):
-                self._by_token.append(part.reshape(1, -1, tensor.heads, tensor.size).swapaxes(1, 2))
-            converter = ops.convert(ops.parameter([-1] * 3, np.float32), array.dtype)
-            self._converters.append((converter, array))
-
-    def convert(self, inputs: Sequence[ov.Tensor], rows: int) -> list[np.ndarray]:
-        """Returns each as ``[1, heads, rows, size]``. The first input is the query."""
-        for number, (converter, array) in enumerate(self._converters, 1):
-            if rows == 1:
-                array[:, :1] = inputs[number].data
-            else:  # OpenVINO takes longer to start than numpy, and is then eight times as fast
-                target = ov.Tensor(array[:, :rows], shared_memory=True)
-                converter.evaluate([target], [inputs[number]])
-        return self._by_token

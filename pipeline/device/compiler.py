@@ -19,8 +19,9 @@ import openvino as ov
 
 from pipeline.children import child_process
 from pipeline.config import Properties
+from pipeline.core import CORE
 from pipeline.device.inline import roles_of
-from pipeline.device.profile import Profile, core_with
+from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes
 from pipeline.errors import DeviceUnavailable
 from pipeline.graph.static import Graphs, Shape, cause_of
@@ -47,7 +48,7 @@ class Compiler:
         self, name: str, graphs: Graphs, profile: Profile, store: Store, shapes: Shapes
     ) -> None:
         self._graphs, self._profile, self._store = graphs, profile, store
-        self._core = profile.core()
+        _set_up(profile.helpers)
         self._roles = roles_of(shapes)
         self.key = [self._key(shape) for shape in self._roles]
         self.label = f"{name}: {profile.label}, windows of {' / '.join(map(str, shapes.windows))}"
@@ -61,9 +62,7 @@ class Compiler:
         try:
             # Not mapped: one damaged blob takes its whole folder, which Windows would then keep.
             blob = _blob_file(folder, shape).read_bytes()
-            return self._core.import_model(
-                blob, self._profile.device, self._properties(shape, folder)
-            )
+            return CORE.import_model(blob, self._profile.device, self._properties(shape, folder))
         except (RuntimeError, FileNotFoundError) as error:
             self._store.remove(folder)
             raise DamagedBlob(
@@ -128,17 +127,22 @@ def _blob_file(folder: Path, shape: Shape) -> Path:
 def main(job_file: str, report: int) -> None:
     """Reports a line for each shape."""
     job: _Job = pickle.loads(Path(job_file).read_bytes())
-    core = core_with(job.helpers)
+    _set_up(job.helpers)
     parts = {shape.part for shape in job.shapes}
-    models = {part: core.read_model(job.graphs.graph(part)) for part in parts}
+    models = {part: CORE.read_model(job.graphs.graph(part)) for part in parts}
     for shape, properties in job.shapes.items():
         outcome: tuple[int | None, str | None] = None, None
         try:
             model, blob = job.graphs.pin(models[shape.part].clone(), shape), io.BytesIO()
-            core.compile_model(model, job.device, properties).export_model(blob)
+            CORE.compile_model(model, job.device, properties).export_model(blob)
             _blob_file(job.folder, shape).write_bytes(blob.getbuffer())
         except OSError as error:
             outcome = error.errno, error.strerror
         except RuntimeError as error:
             outcome = None, cause_of(error)
         os.write(report, json.dumps(outcome).encode() + b"\n")
+
+
+def _set_up(plugins: Properties) -> None:
+    for device, properties in plugins.items():
+        CORE.set_property(device, properties)

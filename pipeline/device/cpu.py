@@ -9,6 +9,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import Properties
+from pipeline.core import CORE
 from pipeline.device.executor import explaining
 from pipeline.device.memory import mapped_zeros
 from pipeline.device.profile import Profile, Role, Rows
@@ -37,18 +38,17 @@ def cpu_profile(overrides: Properties) -> Profile:
         # Activations that share a scale. More are faster, but less accurate than optimum-intel.
         _ACTIVATION_GROUP: 32,
     }
-    core, usual = ov.Core(), {**defaults, **overrides}
+    usual = {**defaults, **overrides}
     in_f32 = "f32" in str(usual["INFERENCE_PRECISION_HINT"]).replace("float", "f")
     with explaining("The CPU cannot compile with these settings"):
-        trial = core.compile_model(_trial_model(), "CPU", usual)
+        trial = CORE.compile_model(_trial_model(), "CPU", usual)
     # A thousandth of its neighbour is lost in 8 bits. In floating point, 32 of them make 0.032.
     products = trial(np.resize(np.array([1, 0.001], np.float32), (1, 64))).to_tuple()
     vnni = tuple(f for f, y in zip(_TRIAL_FORMATS, products, strict=True) if y[0, 0] < 0.016)
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     form = GraphForm(
         call_out=True,
-        transposed_keys=True,
-        transposed_values=False,
+        transposed_values=True,
         half_precision=False,
         masked_score=-1e30,
         vnni_formats=vnni,
@@ -75,8 +75,8 @@ def cpu_profile(overrides: Properties) -> Profile:
         allocate=mapped_zeros,
         batch_invariant=True,
         target=(
-            core.get_property("CPU", "FULL_DEVICE_NAME"),
-            *core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),
+            CORE.get_property("CPU", "FULL_DEVICE_NAME"),
+            *CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),
             str(trial.get_property("INFERENCE_NUM_THREADS")),
             *(os.environ.get(name, "") for name in _ISA_VARIABLES),
             hashlib.sha256(np.array(products).tobytes()).hexdigest(),

@@ -71,7 +71,7 @@ def open_model(config: Config, store: Store) -> Opened:
 
 def _npu_profile(properties: Properties, max_context: int | None) -> Profile | None:
     if "NPU" in runs_on(properties):
-        if (npu := find_npu(ov.Core())) is None:
+        if (npu := find_npu()) is None:
             return None
         _check_properties("NPU", properties)
     else:  # NPUW hands every part to another plugin, and NPU_* options have nothing to act on
@@ -98,7 +98,7 @@ def _check_properties(device: str, properties: Properties) -> None:
 
 
 def _try_property(device: str, name: str, value: object) -> None:
-    core = ov.Core()
+    core = ov.Core()  # its own, to change. It is gone before any other can be made.
     if device == "NPU" and name.startswith("NPUW_"):  # only a compile reads all of these
         given = ops.parameter([1], ov.Type.f32)
         properties = {name: as_text(value), "NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}

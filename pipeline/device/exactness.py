@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import openvino as ov
 
+from pipeline.device.block_attention import Rounding
 from pipeline.device.executor import explaining
 from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes
@@ -73,41 +75,45 @@ def _closer(rows: int) -> int:
 def _results(
     graphs: Graphs, weights: MappedFile, profile: Profile, row_counts: Sequence[int]
 ) -> dict[int, str]:
-    """For each row count, a digest of what each kind of segment makes of the same rows."""
+    """For each row count, a digest of what each kind of layer makes of the same rows."""
     seen: dict[int, list[object]] = {rows: [] for rows in row_counts}
-    core, properties = profile.core(), profile.properties("decode", graphs.geometry)
-    # The last segment always takes one row.
-    for index in sorted(set(graphs.distinct_segments) - {len(graphs.geometry.layers)}):
-        stage, buffers = Stage(graphs, weights, core), Buffers(max(row_counts))
+    properties = profile.properties("decode", graphs.geometry)
+    layers = graphs.geometry.layers
+    # The last segment always takes one row. Each other one leads to a layer's attention.
+    kinds = {*graphs.distinct_segments, *map(layers.index, layers)} - {len(layers)}
+    for index in sorted(kinds):
+        stage, buffers = Stage(graphs, weights), Buffers(max(row_counts))
         model = stage.read(segment_name(index))
         inputs = sorted(node.get_friendly_name() for node in model.get_parameters())
-        outputs = sorted(node.get_friendly_name() for node in model.get_results())
+        carried = {node.get_friendly_name() for node in model.get_results()}
+        carried -= set(call_out_names(index))
         with explaining("The CPU cannot compile the model"):
             stage.compile(model, row_counts, properties, buffers)
         for rows in row_counts:
-            found = set()
+            rounding, found = Rounding(graphs, index, rows, properties), set()
             for first in range(0, _TRIAL_ROWS, rows):
                 numbers = (first + np.arange(rows)) % _TRIAL_ROWS
                 for name in inputs:
                     array = buffers.arrays[name]
                     array[:rows] = _trial_rows(array)[numbers]
                 stage.run(rows)
-                for name in outputs:
-                    by_row = zip(
-                        numbers.tolist(), _by_row(graphs, index, buffers, name, rows), strict=True
-                    )
-                    found |= {
-                        (name, n, hashlib.sha256(row.tobytes()).hexdigest()) for n, row in by_row
-                    }
+                outputs = [buffers.arrays[name][:rows] for name in sorted(carried)]
+                outputs += _rounded(rounding, buffers, index, rows)
+                for number, *parts in zip(numbers.tolist(), *outputs, strict=True):
+                    bits = b"".join(part.tobytes() for part in parts)
+                    found.add((number, hashlib.sha256(bits).hexdigest()))
             seen[rows].append(sorted(found))
     return {rows: digest(found) for rows, found in seen.items()}
 
 
-def _by_row(graphs: Graphs, index: int, buffers: Buffers, name: str, rows: int) -> np.ndarray:
-    values = buffers.arrays[name][:rows]
-    if name != call_out_names(index, graphs.kv)[0]:
-        return values
-    return values.reshape(graphs.geometry.layers[index].heads, rows, -1).swapaxes(0, 1)
+def _rounded(rounding: Rounding, buffers: Buffers, index: int, rows: int) -> list[np.ndarray]:
+    """A call-out's inputs before and after their rounding, by row."""
+    given = [
+        buffers.arrays[name][:rows].reshape(shape)
+        for name, shape in zip(call_out_names(index), rounding.input_shapes, strict=True)
+    ]
+    rounding.run([ov.Tensor(array) for array in given])
+    return [array[0].swapaxes(0, 1) for array in (*given, rounding.query, *rounding.new_rows)]
 
 
 def _trial_rows(like: np.ndarray) -> np.ndarray:

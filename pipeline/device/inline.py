@@ -54,10 +54,7 @@ class InlineExecutor(Executor):
 
     def clear(self) -> None:
         for cache in self._caches.values():
-            cache.truncate(0)
-            for layer in cache.layers:
-                for array in layer.arrays:
-                    array.fill(0)
+            cache.clear()
 
     def run(self, cache: KVCache, call: Call) -> None:
         self._last = self._body(Shape(call.rows, cache.layers[0].block_size))

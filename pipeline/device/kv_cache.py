@@ -51,6 +51,9 @@ class LayerRows(LayerState):
         pairs = zip(self.tensors, self.arrays, strict=True)
         return [tensor.by_token(array)[:, :, : stop - self.first] for tensor, array in pairs]
 
+    def by_role(self, stop: int) -> dict[str, np.ndarray]:
+        return {t.role: view for t, view in zip(self.tensors, self.views(stop), strict=True)}
+
 
 class LayerCache(LayerState):
     """What a model reads. With a sliding window the blocks are a ring, which drops old rows."""
@@ -61,9 +64,10 @@ class LayerCache(LayerState):
         super().__init__(tensors, sliding_window, 0, arrays)
         self._views = [t.by_token(array) for t, array in zip(tensors, arrays, strict=True)]
         self.num_blocks, _, self.block_size, _ = self._views[0].shape
+        self._blocks_used = 0
         self._copy_seconds = 0.0
         self.copy_path = kvcopy.backend()
-        self._inputs: dict[tuple[int, int], dict[int, ov.Tensor]] = {}
+        self._inputs: dict[tuple[int, int, bool], dict[int, ov.Tensor]] = {}
         self._plans: dict[int, tuple[object, int, kvcopy.Plan]] = {}
 
     def write(self, sources: Sequence[np.ndarray], start: int, count: int) -> None:
@@ -71,6 +75,7 @@ class LayerCache(LayerState):
 
         ``sources`` is a list that the caller reuses, so its layout is checked once for a block.
         """
+        self._make_room(start + count)
         began, done = time.perf_counter(), 0
         self.first = max(self.first, start + count - self.num_blocks * self.block_size)
         while done < count:
@@ -85,6 +90,12 @@ class LayerCache(LayerState):
             block, slot = divmod(position, self.block_size)
             for view in self._views:
                 view[block % self.num_blocks, :, slot] = 0
+
+    def clear(self) -> None:
+        """Drops every row. The memory stays, because getting it again takes longer."""
+        self.first = 0
+        for array in self.arrays:
+            array[: self._blocks_used] = 0
 
     def read(self, stop: int, start: int = 0) -> LayerRows:
         """A copy of the rows that are held, up to position ``stop``."""
@@ -102,23 +113,35 @@ class LayerCache(LayerState):
 
     def load(self, rows: LayerRows, stop: int) -> None:
         """Replaces the content with ``rows``, up to position ``stop``."""
+        self._make_room(stop)
         began = time.perf_counter()
         self.first = min(stop, max(rows.first, stop - self.num_blocks * self.block_size))
         for pairs in self._beside(rows, self.first, stop):
             self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
         self._copy_seconds += time.perf_counter() - began
 
-    def inputs(self, first: int, blocks: int) -> dict[int, ov.Tensor]:
-        """A run of blocks, as the first inputs of a model."""
-        if (inputs := self._inputs.get((first, blocks))) is None:
-            runs = (ov.Tensor(a[first : first + blocks], shared_memory=True) for a in self.arrays)
-            inputs = self._inputs[first, blocks] = dict(enumerate(runs))
+    def inputs(self, first: int, blocks: int, five_axes: bool) -> dict[int, ov.Tensor]:
+        """A run of blocks, as the first inputs of a model. A fifth axis follows the heads."""
+        if (inputs := self._inputs.get((first, blocks, five_axes))) is None:
+            runs = (array[first : first + blocks] for array in self.arrays)
+            inputs = self._inputs[first, blocks, five_axes] = {
+                port: ov.Tensor(run[:, :, None] if five_axes else run, shared_memory=True)
+                for port, run in enumerate(runs)
+            }
         return inputs
 
     def take_copy_seconds(self) -> float:
         """The time that copies into this layer have taken since it was last asked for."""
         seconds, self._copy_seconds = self._copy_seconds, 0.0
         return seconds
+
+    def _make_room(self, stop: int) -> None:
+        """Writes to new blocks. A page that is read first stalls every core when it is written."""
+        if stop > self._blocks_used * self.block_size and self._blocks_used < self.num_blocks:
+            blocks = min(ceil(stop / self.block_size), self.num_blocks)
+            for array in self.arrays:
+                array[self._blocks_used : blocks] = 0
+            self._blocks_used = blocks
 
     def _plan(self, sources: Sequence[np.ndarray], block: int) -> kvcopy.Plan:
         known = self._plans.get(id(sources))
@@ -203,6 +226,11 @@ class KVCache(State):
         del self.tokens[length:]
         for layer in self.layers:
             layer.first = min(layer.first, length)
+
+    def clear(self) -> None:
+        self.tokens, self.long_rope = [], False
+        for layer in self.layers:
+            layer.clear()
 
     def snapshot(self) -> Snapshot:
         layers = [layer.read(len(self.tokens)) for layer in self.layers]

@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 
 from pipeline.config import Properties
+from pipeline.core import CORE
 from pipeline.device.memory import mapped_zeros
 from pipeline.device.profile import Profile, Role, Rows
 from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
@@ -45,9 +46,9 @@ class Npu:
     compiler_dequantises: bool = True
 
 
-def find_npu(core: ov.Core) -> Npu | None:
+def find_npu() -> Npu | None:
     """Loads only the NPU plugin: ``core.available_devices`` would start the GPU's too."""
-    ask = partial(core.get_property, "NPU")
+    ask = partial(CORE.get_property, "NPU")
     try:
         if not ask("AVAILABLE_DEVICES"):
             return None
@@ -77,7 +78,6 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
         label="NPU" if devices == ["NPU"] else f"{' or '.join(devices)} (through the NPU plugin)",
         form=GraphForm(
             call_out=False,
-            transposed_keys=False,
             transposed_values=True,
             half_precision=True,
             masked_score=-(2.0**15),  # half of fp16's range, so that adding a score stays finite
@@ -86,7 +86,7 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
         rows=partial(_rows, npu),
         windows=(*_WINDOWS[:-1], top),
         properties=lambda role, geometry: {**_properties(npu, role, geometry), **overrides},
-        allocate=partial(_device_zeros, ov.Core()) if "NPU" in devices else mapped_zeros,
+        allocate=_device_zeros if "NPU" in devices else mapped_zeros,
         weight_formats=_WEIGHT_FORMATS,
         target=(npu.platform, npu.driver, str(npu.compiler)),
         helpers={"CPU": {"INFERENCE_PRECISION_HINT": "f32"}} if "CPU" in devices else {},
@@ -136,9 +136,9 @@ def _properties(npu: Npu, role: Role, geometry: Geometry) -> dict[str, str]:
     return properties | {"NPUW_FUNCALL_ASYNC": "YES"}
 
 
-def _device_zeros(core: ov.Core, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+def _device_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """NPUW uses an input in place only if the driver allocated it, however it is aligned."""
-    context = core.get_default_context("NPU")
+    context = CORE.get_default_context("NPU")
     array = context.create_host_tensor(ov.Type(np.dtype(dtype)), ov.Shape(shape)).data
     array.fill(0)
     return array

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-import openvino as ov
 
 from pipeline.config import Properties
 from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
@@ -42,13 +41,3 @@ class Profile:
     weight_formats: tuple[WeightFormat, ...] | None = None  # the layers must all have one of these
     target: tuple[str, ...] = ()  # the hardware and software that compiled models depend on
     helpers: Mapping[str, Properties] = field(default_factory=dict)  # plugins that this one uses
-
-    def core(self) -> ov.Core:
-        return core_with(self.helpers)
-
-
-def core_with(plugins: Properties) -> ov.Core:
-    core = ov.Core()
-    for device, properties in plugins.items():
-        core.set_property(device, properties)
-    return core

@@ -4,7 +4,7 @@ The probe starts on an empty cache, and then fills the last slots of each window
 those are not computed: both sides get the same copies of the CPU's first rows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -20,7 +20,7 @@ LOGIT_TOLERANCE, ROW_TOLERANCE = 0.2, 0.1
 _LOGIT_ROWS = 4  # of each call, from its end
 _PHRASE = 19  # tokens. Repeating them makes the logits depend strongly on the cache.
 
-Rows = list[np.ndarray]  # for each cache tensor, [heads, tokens, size]
+Rows = list[dict[str, np.ndarray]]  # for each layer and role, [1, heads, tokens, size]
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,16 @@ def self_check(
         for passage in passages
         for outcome in _run(executor, passage, filler, own_rows=True)
     )
-    # Deeper rows of single tokens can differ widely from rounding alone; later logits read them.
-    first_layer = sum(tensor.layer == 0 for tensor in executor.graphs.cache_tensors)
     logit_error = row_error = 0.0
     for ours, reference in zip(found, expected, strict=True):
-        if not all(np.isfinite(values).all() for values in (ours.logits, *ours.rows)):
+        arrays = [ours.logits, *(array for layer in ours.rows for array in layer.values())]
+        if not all(np.isfinite(array).all() for array in arrays):
             return Verdict(logit_error, row_error, f"values are not finite in {ours.where}")
         logit_error = max(logit_error, _error(_centred(ours.logits), _centred(reference.logits)))
-        row_error = max(row_error, *map(_error, ours.rows[:first_layer], reference.rows))
+        # Deeper rows of single tokens can differ widely by rounding alone. The logits read them.
+        first = ours.rows[0]
+        for role, wanted in _with_roles(reference.rows[0], first).items():
+            row_error = max(row_error, _error(first[role][0], wanted[0]))
         for what, error, tolerance in (
             ("logits", logit_error, LOGIT_TOLERANCE),
             ("cached rows", row_error, ROW_TOLERANCE),
@@ -131,20 +133,28 @@ def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) ->
         yield _Outcome(
             f"a {call.rows}-token call at slot {first:,} of {passage.window:,}",
             np.array(logits)[None],
-            [view[0] for layer in cache.layers for view in layer.read(stop, first).views(stop)],
+            [layer.read(stop, first).by_role(stop) for layer in cache.layers],
         )
 
 
 def _filled(graphs: Graphs, filler: Rows, length: int) -> Snapshot:
     # Models park their spare attention on the first token, so it is not repeated.
-    count = filler[0].shape[1]
+    count = filler[0]["key"].shape[2]
     order = np.concatenate([[0], np.resize(np.arange(count > 1, count), length - 1)])
-    sources, layers = iter(filler), []
+    layers = []
     for index, layer in enumerate(graphs.geometry.layers):
         tensors = graphs.layer_tensors(index)
-        arrays = [tensor.by_token(next(sources)[None, :, order]) for tensor in tensors]
+        sources = _with_roles(filler[index], [tensor.role for tensor in tensors])
+        arrays = [tensor.by_token(sources[tensor.role][:, :, order]) for tensor in tensors]
         layers.append(LayerRows(tensors, layer.sliding_window, 0, arrays))
     return Snapshot(layers, [0] * length)
+
+
+def _with_roles(rows: dict[str, np.ndarray], roles: Collection[str]) -> dict[str, np.ndarray]:
+    """The CPU's rows, for a cache that may keep no scales beside its fp16 values."""
+    if "value_scale" in roles:
+        return rows
+    return {"key": rows["key"], "value": (rows["value"] * rows["value_scale"]).astype(np.float16)}
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

@@ -8,13 +8,14 @@ import numpy as np
 import openvino as ov
 
 from pipeline.config import Properties
+from pipeline.core import CORE
 from pipeline.graph.mapped import MappedFile
 from pipeline.graph.nodes import model_of, result
 from pipeline.graph.segments import ENABLED, port_name_parts, side_by_side
 from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, attended_name, call_out_names
 from pipeline.graph.static import Graphs, segment_name
 
-# Takes a layer's index, the call-out's inputs (the query, then the new rows) and its output.
+# Takes a layer's index, the call-out's inputs (query, key and value) and its output.
 Attend = Callable[[int, Sequence[ov.Tensor], ov.Tensor], None]
 
 _infer = ov._pyopenvino.InferRequest.infer  # without the wrapper, which looks into every input
@@ -73,9 +74,9 @@ class CallOut(ov.Op):
 class Stage:
     """One compiled model: some segments, at several row counts, with one copy of their weights."""
 
-    def __init__(self, graphs: Graphs, weights: MappedFile, core: ov.Core) -> None:
+    def __init__(self, graphs: Graphs, weights: MappedFile) -> None:
         """``weights`` are the IR's."""
-        self._graphs, self._core = graphs, core
+        self._graphs = graphs
         self._files = [weights]
         self.attend: Attend
         self.call_outs: list[CallOut] = []
@@ -85,7 +86,7 @@ class Stage:
     def read(self, part: str) -> ov.Model:
         self._graphs.check_present()
         self._files.append(MappedFile(self._graphs.weights(part)))
-        model = self._files[-1].read_model(self._core, self._graphs.graph(part))
+        model = self._files[-1].read_model(self._graphs.graph(part))
         self._files[0].resolve(model)
         return model
 
@@ -102,7 +103,7 @@ class Stage:
             values |= {
                 node.get_friendly_name(): node.input_value(0) for node in segment.get_results()
             }
-            names = call_out_names(index, self._graphs.kv)
+            names = call_out_names(index)
             layer = self._graphs.geometry.layers[index]
             inputs, width = [values.pop(name) for name in names], layer.heads * layer.value_size
             values[attended_name(index)] = CallOut(inputs, index, width, weakref.ref(self)).output(
@@ -118,7 +119,7 @@ class Stage:
         properties = {**properties, "CACHE_DIR": "", "EXCLUSIVE_ASYNC_REQUESTS": False}
         model = side_by_side(model, row_counts)
         originals = list(self.call_outs)
-        self.compiled = self._core.compile_model(model, "CPU", properties)
+        self.compiled = CORE.compile_model(model, "CPU", properties)
         _detach(originals)  # the plugin has made its own copies
         for file in self._files:
             file.release_pages()

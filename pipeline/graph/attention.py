@@ -5,6 +5,7 @@ The host owns the cache and the mask in both forms.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import openvino as ov
@@ -14,7 +15,7 @@ from pipeline.config import CacheType
 from pipeline.graph.nodes import floats, parameter, reshape, result
 from pipeline.graph.spec import (
     INT8_LARGEST,
-    INT8_LEAST_SCALE,
+    LEAST_SCALE,
     CacheTensor,
     GraphForm,
     Layer,
@@ -34,8 +35,20 @@ LEAST_EXPONENT = -(2.0**20)
 # number off them then needs no product, which one kernel might round and another might not.
 _SCORE_UNIT = math.log2(math.e)
 
-_F32_BITS = 24
+# f32 adds whole numbers exactly, and so alike in any order, while they stay within this. Every sum
+# of a span's products does, in some unit, so any kernel may compute it.
+_EXACT_SUM = 2**24
+# The length of a query, and of a key, in such units. It leaves room for their own rounding.
+_GRID_STEPS = math.sqrt(_EXACT_SUM) / 1.02
+# Of an fp16 cache's values. What they leave of a sum is for their weights.
+_LARGEST_VALUE = {"fp16": 1024, "int8": INT8_LARGEST}
 _HALVINGS = np.append(0.5 ** np.arange(100), 0)  # stops short of the slow subnormal numbers
+
+# How a span computes its two products. All but "plain" force OpenVINO's code generator on.
+# "dot": each query reads the cache where it lies, at the speed of memory. For very few queries.
+# "fused": a head's block is converted and multiplied in one loop, within a core's own cache.
+# "matmul": whole blocks are converted first, and any number of threads can share the queries.
+Kernel = Literal["dot", "fused", "matmul", "plain"]
 
 
 @dataclass(frozen=True)
@@ -48,12 +61,11 @@ class SpanShape:
     masked: bool
     continues: bool  # it takes the state that the blocks before these have left
     ends: bool  # it gives the result, instead of a state
-    # OpenVINO's code generator makes one loop of a block, so no f32 copy leaves a core's cache.
-    fused: bool
+    kernel: Kernel
 
     @property
     def properties(self) -> dict[str, str]:
-        return {"SNIPPETS_MODE": "IGNORE_CALLBACK"} if self.fused else {}
+        return {} if self.kernel == "plain" else {"SNIPPETS_MODE": "IGNORE_CALLBACK"}
 
 
 class AttentionBuilder:
@@ -70,34 +82,20 @@ class AttentionBuilder:
         query = _by_head(inputs[0], layer.heads, layer.key_size)
         key = _by_head(inputs[1], layer.kv_heads, layer.key_size)
         value = _by_head(inputs[2], layer.kv_heads, layer.value_size)
-        new_rows = [key, value]
-        if self._kv == "int8":
-            rotation = floats(key_rotation(layer.key_size))
-            query, key = (ops.matmul(rows, rotation, False, False) for rows in (query, key))
-            (key, key_scale), (value, value_scale) = _quantise(key), _quantise(value)
-            new_rows = [key, value, key_scale, value_scale]
-        tensors = cache_tensors(index, layer, self._form, self._kv)
         attend = self._call_out if self._form.call_out else self._inline
-        return attend(index, layer, query, dict(zip(tensors, new_rows, strict=True)))
+        return attend(index, layer, [query, key, value])
 
-    def _call_out(
-        self, index: int, layer: Layer, query: ov.Node, new_rows: dict[CacheTensor, ov.Node]
-    ) -> ov.Node:
-        """Leaves a gap in the graph. New rows go out as f32, keys beside values."""
-        flat = [reshape(_by_row(rows), 1, -1, t.heads * t.size) for t, rows in new_rows.items()]
-        query = ops.multiply(query, floats(layer.scale * _SCORE_UNIT))
-        outputs = [query, *(ops.concat(flat[n : n + 2], 2) for n in range(0, len(flat), 2))]
-        names = call_out_names(index, self._kv)
-        self.results.append([result(*pair) for pair in zip(names, outputs, strict=True)])
+    def _call_out(self, index: int, layer: Layer, inputs: list[ov.Node]) -> ov.Node:
+        """Leaves a gap in the graph."""
+        self.results.append([*map(result, call_out_names(index), inputs)])
         attended = parameter(attended_name(index), [1, -1, layer.heads * layer.value_size], "f4")
         return reshape(attended, 1, -1, layer.heads, layer.value_size)
 
-    def _inline(
-        self, index: int, layer: Layer, query: ov.Node, new_rows: dict[CacheTensor, ov.Node]
-    ) -> ov.Node:
+    def _inline(self, index: int, layer: Layer, inputs: list[ov.Node]) -> ov.Node:
         """Attends to the window and to the new rows, which follow it."""
-        tensors = list(new_rows)
-        new = [_laid_out(tensor, rows) for tensor, rows in new_rows.items()]
+        tensors = cache_tensors(index, layer, self._form, self._kv)
+        query, *new_rows = _for_the_cache(layer, self._form, self._kv, inputs)
+        new = list(map(_laid_out, tensors, new_rows))
         self.results.append(
             [
                 result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype)))
@@ -112,7 +110,7 @@ class AttentionBuilder:
         query = reshape(
             ops.multiply(query, floats(layer.scale)), 1, layer.kv_heads, -1, layer.key_size
         )
-        scores = _scores(layer, self._form, query, keys)
+        scores = _capped(ops.matmul(query, keys, False, True), layer.soft_cap)
         # One mask serves every head. A 0 keeps the number of slots.
         scores = ops.reshape(scores, [1, layer.heads, -1, 0], special_zero=True)
         weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
@@ -127,54 +125,98 @@ class AttentionBuilder:
         return self._masks[window]
 
 
+def rounding_model(layer: Layer, form: GraphForm, kv: CacheType, rows: int) -> ov.Model:
+    """What a call-out runs first. It gives the query, and the new rows in the cache's types.
+
+    Inputs and outputs are ``[1, heads, rows, size]``. In the layers' own graphs these operations
+    would be compiled once for each layer.
+    """
+    sizes = [
+        (layer.heads, layer.key_size),
+        (layer.kv_heads, layer.key_size),
+        (layer.kv_heads, layer.value_size),
+    ]
+    inputs = [ops.parameter([1, heads, rows, size], np.float32) for heads, size in sizes]
+    query, *new_rows = _for_the_cache(layer, form, kv, inputs)
+    query = _on_grid(ops.multiply(query, floats(layer.scale * _SCORE_UNIT)))
+    types = (np.dtype(tensor.dtype) for tensor in cache_tensors(0, layer, form, kv))
+    return ov.Model([query, *map(ops.convert, new_rows, types)], inputs, "rounding")
+
+
 def span_model(
     layer: Layer, form: GraphForm, kv: CacheType, block_size: int, shape: SpanShape
 ) -> ov.Model:
-    """What a call-out runs. Its inputs are the cache tensors, the query, the state and the mask.
+    """Attention itself. Its inputs are the cache tensors, the query, the state and the mask.
 
     Every block gets a softmax of its own, and the blocks are summed in order, each scaled by a
     power of two. That scaling is exact, so the result does not depend on how a sequence's blocks
     are divided among calls, nor on masked blocks at either end.
     """
-    tensors = cache_tensors(0, layer, form, kv)
     inputs: list[ov.Node] = []
 
     def given(name: str, dtype: str, *dimensions: int) -> ov.Node:
         inputs.append(parameter(name, dimensions, dtype))
         return inputs[-1] if dtype == "float32" else ops.convert(inputs[-1], "f32")
 
-    stored = [given(t.role, t.dtype, *t.shape(block_size, shape.blocks)) for t in tensors]
-    if shape.slots < block_size:
-        axes = (tensor.token_axis for tensor in tensors)
-        stored = [
-            ops.slice(x, [0], [shape.slots], [1], [axis])
-            for x, axis in zip(stored, axes, strict=True)
-        ]
-    keys, values = _dequantised(tensors, stored)
+    stored = {}
+    for tensor in cache_tensors(0, layer, form, kv):
+        blocks, heads, *matrix = tensor.shape(block_size, shape.blocks)
+        # The axis of the queries. A reshape in the graph would be put after a separate conversion.
+        rows = given(
+            tensor.role, tensor.dtype, blocks, heads, *[1] * (shape.kernel == "dot"), *matrix
+        )
+        if shape.slots < block_size:
+            rows = ops.slice(rows, [0], [shape.slots], [1], [tensor.token_axis - 4])
+        stored[tensor.role] = rows
     # Heads that share a key become extra rows, so the cache is never broadcast.
-    queries = layer.heads // layer.kv_heads * shape.rows
-    query = given("query", "float32", 1, layer.kv_heads, queries, layer.key_size)
-    # From here on each query is one row. The reshapes cost nothing, and keep the code generator to
-    # three loops that it can always make: one for each product, and one for the softmax.
-    flat = layer.kv_heads * queries
+    group = layer.heads // layer.kv_heads
+    query = given("query", "float32", 1, layer.kv_heads, group * shape.rows, layer.key_size)
+    flat = layer.heads * shape.rows
     sizes = zip(_STATE, (layer.value_size, 1, 1), strict=True) if shape.continues else ()
     earlier = [given(name, "float32", 1, flat, size) for name, size in sizes]
 
-    scores = _scores(layer, form, query, keys)
+    def by_query(value: ov.Node, group: int = 1) -> ov.Node:
+        """The softmax's shape. No product has six axes, so it gets a loop of its own."""
+        return reshape(value, shape.blocks, -1, group, value.shape[-2] // group, 1, shape.slots)
+
+    by_head = reshape(
+        _product(query, stored["key"], shape), shape.blocks, layer.kv_heads, -1, shape.slots
+    )
+    scores = by_query(by_head, group)
+    if "key_scale" in stored:
+        scores = ops.multiply(scores, by_query(stored["key_scale"]))
+    scores = _capped(scores, layer.soft_cap and layer.soft_cap * _SCORE_UNIT)
+    scales = visible_scales = reshape(stored["value_scale"], shape.blocks, -1, 1, shape.slots)
     if shape.masked:
-        scores = ops.add(scores, given("mask", "float32", shape.blocks, 1, queries, shape.slots))
-    scores = reshape(scores, shape.blocks, flat, shape.slots)
-    block_axis, slot_axis = 0, np.int32(2)
+        mask = given("mask", "float32", shape.blocks, 1, shape.rows, shape.slots)
+        scores, visible_scales = ops.add(scores, by_query(mask)), ops.add(scales, mask)
+
+    block_axis, slot_axis = 0, np.int32(5)
     top = ops.reduce_max(scores, slot_axis, True)
-    # Weights are whole numbers, so small that f32 sums a block's exactly, in any order.
-    headroom = floats(_F32_BITS - math.log2(block_size))
+    headroom = floats(math.log2(_EXACT_SUM / block_size))
     exponent = ops.maximum(ops.subtract(ops.ceiling(top), headroom), floats(LEAST_EXPONENT))
-    weights = ops.exp(ops.multiply(ops.subtract(scores, exponent), floats(math.log(2))))
-    weights = ops.round(weights, "half_to_even")
-    by_head = reshape(weights, shape.blocks, layer.kv_heads, queries, shape.slots)
-    weighted = ops.matmul(by_head, values, False, form.transposed_values)
+    weights = _whole(ops.exp(ops.multiply(ops.subtract(scores, exponent), floats(math.log(2)))))
     total = ops.reduce_sum(weights, slot_axis, True)
-    state = [reshape(weighted, shape.blocks, flat, layer.value_size), total, exponent]
+
+    # The values' scales go into the weights, which then share all the room that a sum has.
+    largest = ops.maximum(ops.reduce_max(visible_scales, np.int32(3), True), floats(LEAST_SCALE))
+    weights = ops.multiply(weights, by_query(ops.multiply(scales, _inverse(largest))))
+    largest = reshape(largest, shape.blocks, layer.kv_heads, 1, -1, 1, 1)
+    room = _EXACT_SUM / _LARGEST_VALUE[kv] - block_size  # less what rounding may add
+    bound = ops.maximum(ops.reduce_sum(ops.ceiling(weights), slot_axis, True), floats(1))
+    unit = ops.multiply(bound, floats(1 / room))
+    weights = _whole(ops.multiply(weights, _inverse(unit)))
+    by_head = reshape(weights, shape.blocks, layer.kv_heads, -1, shape.slots)
+    weighted, unit, total, exponent = (
+        reshape(value, shape.blocks, flat, -1)
+        for value in (
+            _product(by_head, stored["value"], shape),
+            ops.multiply(unit, largest),
+            total,
+            exponent,
+        )
+    )
+    state = [ops.multiply(weighted, unit), total, exponent]
 
     if shape.blocks > 1:
         if earlier:
@@ -184,9 +226,9 @@ def span_model(
         state = [*sums, top]
     elif earlier:
         top = ops.maximum(earlier[2], exponent)
-        state = [*map(ops.add, _rescaled(earlier, top), _rescaled(state, top)), top]
+        state = [*map(ops.add, _rescaled(state, top), _rescaled(earlier, top)), top]
     if shape.ends:
-        state = [ops.multiply(state[0], ops.divide(floats(1), state[1]))]
+        state = [ops.multiply(state[0], _inverse(state[1]))]
     return ov.Model(state, inputs, "attention")
 
 
@@ -198,12 +240,36 @@ def _rescaled(state: list[ov.Node], top: ov.Node) -> list[ov.Node]:
     return [ops.multiply(value, factors) for value in sums]
 
 
-def _scores(layer: Layer, form: GraphForm, query: ov.Node, keys: ov.Node) -> ov.Node:
-    scores = ops.matmul(query, keys, False, not form.transposed_keys)
-    if layer.soft_cap:
-        cap = layer.soft_cap * (_SCORE_UNIT if form.call_out else 1)
-        scores = ops.multiply(ops.tanh(ops.multiply(scores, floats(1 / cap))), floats(cap))
-    return scores
+def _for_the_cache(
+    layer: Layer, form: GraphForm, kv: CacheType, inputs: list[ov.Node]
+) -> list[ov.Node]:
+    """From query, key and value to the query and the rows of each cache tensor, still in f32."""
+    query, key, value = inputs
+    if kv == "int8":
+        rotation = floats(key_rotation(layer.key_size))
+        query, key = (ops.matmul(rows, rotation, False, False) for rows in (query, key))
+        (key, key_scale), (value, value_scale) = (_quantise(x, INT8_LARGEST) for x in (key, value))
+        return [query, key, value, key_scale, value_scale]
+    if form.call_out:
+        return [query, _on_grid(key), *_quantise(value, _LARGEST_VALUE[kv])]
+    return inputs
+
+
+def _product(rows: ov.Node, stored: ov.Node, shape: SpanShape) -> ov.Node:
+    """Each of ``rows``, which are ``[blocks or 1, heads, n, size]``, with each stored row."""
+    blocks, heads, count, size = rows.shape
+    if shape.kernel == "dot":
+        terms = ops.multiply(stored, reshape(rows, blocks, heads, count, 1, size))
+        return ops.reduce_sum(terms, np.int32(4), True)
+    if shape.kernel == "matmul":  # the code generator leaves a product with five axes alone
+        rows, stored = (ops.unsqueeze(value, np.int32(2)) for value in (rows, stored))
+    return ops.matmul(rows, stored, False, True)
+
+
+def _capped(scores: ov.Node, cap: float | None) -> ov.Node:
+    if not cap:
+        return scores
+    return ops.multiply(ops.tanh(ops.multiply(scores, floats(1 / cap))), floats(cap))
 
 
 def _dequantised(tensors: list[CacheTensor], rows: list[ov.Node]) -> list[ov.Node]:
@@ -233,8 +299,24 @@ def _laid_out(tensor: CacheTensor, rows: ov.Node) -> ov.Node:
     return ops.transpose(rows, [0, 1, 3, 2]) if tensor.transposed else rows
 
 
-def _quantise(value: ov.Node) -> tuple[ov.Node, ov.Node]:
-    """Whole numbers that fit a signed byte, and a scale for each head and token."""
-    largest = ops.reduce_max(ops.abs(value), np.int32(3), keep_dims=True)
-    scale = ops.maximum(ops.multiply(largest, floats(1 / INT8_LARGEST)), floats(INT8_LEAST_SCALE))
-    return ops.round(ops.divide(value, scale), "half_to_even"), scale
+def _quantise(value: ov.Node, largest: int) -> tuple[ov.Node, ov.Node]:
+    """Whole numbers up to ``largest``, and a scale for each head and token."""
+    size = ops.reduce_max(ops.abs(value), np.int32(3), keep_dims=True)
+    scale = ops.maximum(ops.multiply(size, floats(1 / largest)), floats(LEAST_SCALE))
+    return _whole(ops.divide(value, scale)), scale
+
+
+def _on_grid(value: ov.Node) -> ov.Node:
+    """Rounds each row to multiples of a power of two, at most ``_GRID_STEPS`` to its length."""
+    # A sum with so large a number has no bits left for anything finer.
+    length = ops.reduce_l2(value, np.int32(3), keep_dims=True)
+    large = ops.multiply(length, floats(_EXACT_SUM / _GRID_STEPS))
+    return ops.subtract(ops.add(value, large), large)
+
+
+def _whole(value: ov.Node) -> ov.Node:
+    return ops.round(value, "half_to_even")
+
+
+def _inverse(value: ov.Node) -> ov.Node:
+    return ops.divide(floats(1), value)

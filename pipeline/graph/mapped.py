@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.core import CORE
 from pipeline.errors import ModelUnavailable
 from pipeline.graph.nodes import of_type, redirect
 
@@ -34,9 +35,9 @@ class MappedFile:
         if self._stamp_now() != self._stamp:
             raise ModelUnavailable(f"{self._file} has changed while it was in use. Start again.")
 
-    def read_model(self, core: ov.Core, graph: Path) -> ov.Model:
+    def read_model(self, graph: Path) -> ov.Model:
         """A graph whose weights file this is."""
-        return core.read_model(graph.read_bytes(), self._tensor(0, [len(self._bytes)], ov.Type.u8))
+        return CORE.read_model(graph.read_bytes(), self._tensor(0, [len(self._bytes)], ov.Type.u8))
 
     def release_pages(self) -> None:
         """Takes this mapping's pages out of the resident set, until they are read again.

@@ -8,6 +8,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.core import CORE
 from pipeline.errors import UnsupportedModel
 from pipeline.graph.nodes import model_of, of_type, redirect, result, upstream
 
@@ -70,7 +71,7 @@ def _run_masks(masks: list[ov.Output], length: int) -> list[np.ndarray]:
     inputs = _inputs(model, length)
     if len(inputs) < len(model.inputs):
         raise UnsupportedModel("The model's attention mask depends on its activations.")
-    compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = CORE.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     outputs = compiled(inputs)
     return [outputs[index] for index in range(len(masks))]
 

@@ -10,9 +10,8 @@ from pipeline.config import CacheType
 
 TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hidden", "logits"
 
-# An int8 row's largest value becomes this number. Its scale is at least fp16's least normal number,
-# so that no device divides by zero.
-INT8_LARGEST, INT8_LEAST_SCALE = 127, 2.0**-14
+INT8_LARGEST = 127  # what an int8 row's largest value becomes
+LEAST_SCALE = 2.0**-14  # of a row. It is fp16's least normal number, so no device divides by zero.
 
 
 @dataclass(frozen=True, order=True)
@@ -36,8 +35,7 @@ class GraphForm:
     # True: the graph leaves attention to the host, which runs it over the blocks in use.
     # False: the graph holds attention over a fixed window.
     call_out: bool
-    transposed_keys: bool
-    transposed_values: bool
+    transposed_values: bool  # call-outs need that
     half_precision: bool  # the device computes in fp16
     masked_score: float
     # The kinds of weights that the plugin has VNNI kernels for, which round activations to 8 bits.
@@ -97,28 +95,24 @@ class CacheTensor:
 
 
 def cache_tensors(index: int, layer: Layer, form: GraphForm, kv: CacheType) -> list[CacheTensor]:
-    """A layer's key and value, followed by their scales in an int8 cache."""
+    """A layer's key and value, followed by the scales of those that are whole numbers."""
     dtype, heads = "float16" if kv == "fp16" else "int8", layer.kv_heads
     tensors = [
-        CacheTensor(index, "key", heads, layer.key_size, dtype, form.transposed_keys),
+        CacheTensor(index, "key", heads, layer.key_size, dtype, False),
         CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values),
     ]
-    if kv == "int8":
-        roles = ("key_scale", "value_scale")
-        tensors += [CacheTensor(index, role, heads, 1, "float32", True) for role in roles]
-    return tensors
+    scaled = ["key", "value"] if kv == "int8" else ["value"] if form.call_out else []
+    scales = (CacheTensor(index, f"{role}_scale", heads, 1, "float32", True) for role in scaled)
+    return [*tensors, *scales]
 
 
 def mask_name(sliding_window: int) -> str:
     return f"mask.{sliding_window}"
 
 
-def call_out_names(layer: int, kv: CacheType) -> list[str]:
-    """The outputs that a call-out reads: the query, keys with values, and their scales if any.
-
-    The first is ``[1, heads, rows, key_size]``, and the others are ``[1, rows, width]``.
-    """
-    return [f"{name}.{layer}" for name in ("query", "rows", "scales")[: 2 + (kv == "int8")]]
+def call_out_names(layer: int) -> list[str]:
+    """The outputs that a call-out reads, each ``[1, heads, rows, size]``."""
+    return [f"{name}.{layer}" for name in ("query", "key", "value")]
 
 
 def attended_name(layer: int) -> str:

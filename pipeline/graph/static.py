@@ -129,7 +129,7 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> N
 
     weights = MappedFile(files.weights)
     try:
-        model = weights.read_model(ov.Core(), files.graph)
+        model = weights.read_model(files.graph)
     except RuntimeError as error:
         raise ModelUnavailable(
             f"{files.graph} is not a whole OpenVINO IR ({cause_of(error)}). Get the model again."

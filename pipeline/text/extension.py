@@ -4,11 +4,13 @@ That package imports its converters, and makes every later ``Core`` load the lib
 """
 
 import ctypes
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import openvino as ov
 
+from pipeline.core import CORE
 from pipeline.errors import PipelineError
 
 _ADVICE = "Install matching versions: pip install --upgrade openvino openvino-tokenizers"
@@ -22,21 +24,20 @@ def library_path() -> str:
     raise PipelineError(f"The library of openvino-tokenizers is missing. {_ADVICE}")
 
 
-def tokenizer_core() -> ov.Core:
-    core = ov.Core()
+@cache
+def load_extension() -> None:
     try:
-        core.add_extension(library_path())
+        CORE.add_extension(library_path())
     except RuntimeError as error:
         raise PipelineError(
             f"openvino-tokenizers does not load into OpenVINO {ov.__version__}. {_ADVICE}"
         ) from error
     # A Core unloads the library as it goes, even from under a model that still needs it.
     ctypes.CDLL(library_path())
-    return core
 
 
-def compile_tokenizer(core: ov.Core, model: ov.Model | Path) -> ov.CompiledModel:
+def compile_tokenizer(model: ov.Model | Path) -> ov.CompiledModel:
     """One unpinned thread, which leaves the cores to the language model."""
-    return core.compile_model(
+    return CORE.compile_model(
         model, "CPU", {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
     )

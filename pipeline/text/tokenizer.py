@@ -23,7 +23,7 @@ from pipeline.text.declarations import (
     end_ids,
     spaces_first_text_only,
 )
-from pipeline.text.extension import compile_tokenizer, tokenizer_core
+from pipeline.text.extension import compile_tokenizer, load_extension
 from pipeline.text.literals import longest_of, well_formed
 from pipeline.text.spellings import read_spellings
 from pipeline.text.tokenizer_graph import plain_graph, surrounding_ids
@@ -51,14 +51,14 @@ class Tokenizer:
     """A model's tokenizer. Any thread may use it."""
 
     def __init__(self, files: ModelFiles, store: Store) -> None:
-        core = tokenizer_core()
+        load_extension()
         folder = store.fetch(
             "tokenizers",
             _key(files, store),
-            lambda empty: _derive(files, core, empty),
+            lambda empty: _derive(files, empty),
             label=f"the tokenizer of {files.name}",
         )
-        self._request = compile_tokenizer(core, folder / _GRAPH).create_infer_request()
+        self._request = compile_tokenizer(folder / _GRAPH).create_infer_request()
         self._request_lock = threading.Lock()
         self._spellings = (folder / _SPELLINGS).read_bytes()
         self._offsets: np.ndarray = np.load(folder / _OFFSETS)
@@ -134,15 +134,15 @@ class Tokenizer:
         return [ids[begin:end] for begin, end in zip(begins, ends, strict=True)]
 
 
-def _derive(files: ModelFiles, core: ov.Core, folder: Path) -> None:
+def _derive(files: ModelFiles, folder: Path) -> None:
     """Writes, once for each tokenizer, all that ``Tokenizer`` loads."""
-    encoder, decoder = ir.read(core, files.tokenizer), ir.read(core, files.detokenizer)
+    encoder, decoder = ir.read(files.tokenizer), ir.read(files.detokenizer)
     spellings, drops_first_space = read_spellings(decoder)
     added = added_tokens(files.folder, spellings)
     spellings += [b""] * (max((token.id + 1 for token in added), default=0) - len(spellings))
     for token in added:
         spellings[token.id] = token.text.replace(ir.SPACE, " ").encode()
-    before, after = surrounding_ids(core, encoder.clone())
+    before, after = surrounding_ids(encoder.clone())
     graph, adds_first_space = plain_graph(
         encoder, {token.id for token in added}, spaces_first_text_only(files.folder)
     )

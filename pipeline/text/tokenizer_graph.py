@@ -33,7 +33,7 @@ def plain_graph(
     return _on_spans(encoder, vocabulary), adds_first_space
 
 
-def surrounding_ids(core: ov.Core, encoder: ov.Model) -> tuple[list[int], list[int]]:
+def surrounding_ids(encoder: ov.Model) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before and after a text, such as BOS."""
     vocabulary = ir.only(encoder, *_VOCABULARY_OPERATIONS)
     probe = ov.Model(
@@ -41,7 +41,7 @@ def surrounding_ids(core: ov.Core, encoder: ov.Model) -> tuple[list[int], list[i
         encoder.get_sinks(),
         encoder.get_parameters(),
     )
-    outputs = compile_tokenizer(core, probe)(["a"])
+    outputs = compile_tokenizer(probe)(["a"])
     whole, inner = outputs[0][0].tolist(), outputs[1].tolist()
     start = next(at for at in range(len(whole)) if whole[at : at + len(inner)] == inner)
     return whole[:start], whole[start + len(inner) :]

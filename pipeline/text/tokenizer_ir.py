@@ -6,6 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset15 as ops
 
+from pipeline.core import CORE
 from pipeline.errors import ModelUnavailable, UnsupportedModel
 
 SPACE = "▁"  # how SentencePiece writes one
@@ -15,9 +16,9 @@ _CONVERT_AGAIN = (
 )
 
 
-def read(core: ov.Core, file: Path) -> ov.Model:
+def read(file: Path) -> ov.Model:
     try:
-        model = core.read_model(file)
+        model = CORE.read_model(file)
     except RuntimeError as error:
         raise ModelUnavailable(f"OpenVINO cannot read {file}. {_CONVERT_AGAIN}") from error
     for unpack in find(model, "StringTensorUnpack"):

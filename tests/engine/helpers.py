@@ -7,7 +7,7 @@ from pipeline.device.kv_cache import BLOCK_SIZE
 from pipeline.engine.scheduler import Step
 from tests.support.reference import reference_logits
 
-TOLERANCE = 0.05  # in logits, for tiny f32 models; the fp16 cache accounts for it
+TOLERANCE = 0.12  # in logits, for tiny f32 models; attention's rounding accounts for it
 FIRST_WINDOW = BLOCK_SIZE
 CONTEXT = 2 * FIRST_WINDOW + 64  # three windows
 # Log-probabilities show a change in the logits long before a token changes.

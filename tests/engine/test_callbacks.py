@@ -99,3 +99,19 @@ def test_the_interpreter_exits_cleanly(tiny, ending):
     command = [sys.executable, "-c", program + ENDINGS[ending], tiny("llama").ir]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the plugin change the stack")
+def test_a_signal_is_handled_after_pipelines_have_gone_oldest_first(tiny):
+    program = """
+import gc, signal, sys
+from pipeline import StaticLLMPipeline
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+pipelines = [StaticLLMPipeline(sys.argv[1], "CPU") for _ in range(2)]
+while pipelines:
+    pipelines.pop(0).generate([5, 6], max_new_tokens=1)
+    gc.collect()
+signal.raise_signal(signal.SIGUSR1)
+"""
+    done = subprocess.run([sys.executable, "-c", program, tiny("llama").ir], capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"handled\n")

@@ -74,9 +74,9 @@ def test_another_window_or_conversation_loads_no_weights_and_writes_nothing(
 def test_attention_reads_only_the_blocks_that_it_can_see(tiny, monkeypatch):
     read, inputs = set(), LayerCache.inputs
 
-    def recording(layer, first, blocks):
+    def recording(layer, first, blocks, five_axes):
         read.update(range(first, first + blocks))
-        return inputs(layer, first, blocks)
+        return inputs(layer, first, blocks, five_axes)
 
     monkeypatch.setattr(LayerCache, "inputs", recording)
     for family, length, blocks in [

@@ -66,7 +66,7 @@ def test_the_default_shapes_agree(irs, name):
 def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, name):
     exact = plain_logits(irs[name], IDS)
     unrounded = load(irs[name], properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
-    assert np.abs(unrounded.logits(IDS) - exact).max() < TOLERANCE
+    assert np.abs(unrounded.logits(IDS) - exact).max() < 1.5 * TOLERANCE  # these are wider
     # With VNNI the plugin rounds activations by default, for the unchanged IR as for ours.
     usual = plain_logits(irs[name], IDS, EXACT | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 32})
     ours, theirs = (np.std(logits - exact) for logits in (load(irs[name]).logits(IDS), usual))
@@ -122,6 +122,11 @@ def test_every_position_agrees_where_attention_takes_several_calls(tiny, monkeyp
     check_every_position(StaticLLMPipeline(model.ir, "CPU", kv=kv), random_ids(2048))
 
 
+def test_heads_as_large_as_a_block_agree(tiny):
+    model = tiny("llama", head_dim=256, num_hidden_layers=1)
+    check_every_position(load(model.ir, decode_rows=8), random_ids(300))
+
+
 def test_a_row_count_that_computes_other_bits_is_not_used(tiny, tmp_path):
     def differ_in_one_row_and_past_64(model):
         def nudged(query):
@@ -162,9 +167,11 @@ def test_an_attention_model_that_computes_other_bits_is_not_used(tiny, llm, monk
 
     def faulty(*arguments):
         model, shape = build(*arguments), arguments[-1]
-        if shape.fused and fault == "fused fails":
+        if shape.kernel != "plain" and fault == "fused fails":
             raise RuntimeError("not enough registers")
-        if shape.fused or (fault == "all differ" and shape != block_attention._REFERENCE):
+        if shape.kernel != "plain" or (
+            fault == "all differ" and shape != block_attention._REFERENCE
+        ):
             rewire(
                 model.get_results()[0].input_value(0), lambda x: ops.multiply(x, floats(1 + 2**-22))
             )

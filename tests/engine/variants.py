@@ -5,6 +5,7 @@ from unittest import mock
 
 import openvino as ov
 
+from pipeline.core import CORE
 from pipeline.graph.nodes import of_type
 from tests.support.models import tiny_model
 from tests.support.recipes import RECIPES, Recipe
@@ -19,7 +20,7 @@ def unlisted(model_type, **settings):
 def edited(ir, folder, edit):
     """A copy of an IR, whose graph ``edit`` changes in place or replaces."""
     shutil.copytree(ir, folder, dirs_exist_ok=True)
-    model = ov.Core().read_model(ir / "openvino_model.xml")
+    model = CORE.read_model(ir / "openvino_model.xml")
     ov.save_model(edit(model) or model, folder / "openvino_model.xml", compress_to_fp16=False)
     return folder
 

@@ -33,7 +33,7 @@ def kvmap(monkeypatch, capsys, tmp_path):
 
 def test_the_layout_follows_from_the_config(kvmap, tiny):
     report = json.loads(kvmap("--json", model=tiny("gemma3").ir))
-    per_token = 4 * 2 * 32 * 2  # layers, key and value, head size, fp16
+    per_token = 4 * (2 * 32 * 2 + 4)  # layers; key and value, head size, fp16; the value's scale
     assert report["bytes_per_token"] == per_token
     ladder = [window["tokens"] for window in report["windows"]]
     assert ladder[0] == report["window"] < 1024 <= ladder[-1]
@@ -42,9 +42,9 @@ def test_the_layout_follows_from_the_config(kvmap, tiny):
     assert report["layers"][0]["tensors"][1] == {
         "role": "value",
         "dtype": "float16",
-        "axes": ["batch", "heads", "tokens", "size"],
-        "shape": [1, 1, ladder[0], 32],
-        "strides": [64 * ladder[0], 64 * ladder[0], 64, 2],
+        "axes": ["batch", "heads", "size", "tokens"],
+        "shape": [1, 1, 32, ladder[0]],
+        "strides": [64 * ladder[0], 64 * ladder[0], 2 * ladder[0], 2],
         "bytes_per_token": 64,
     }
 
@@ -71,7 +71,7 @@ def test_the_command_measures_plots_and_dumps_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("kv", "expected"),
-    [("fp16", ["128 bytes per token", "if not rotated"]), ("int8", ["key_scale", "--kv fp16"])],
+    [("fp16", ["value_scale", "if not rotated"]), ("int8", ["key_scale", "--kv fp16"])],
 )
 def test_the_tables(kvmap, kv, expected):
     text = kvmap("--prompt", "a", "--kv", kv)
@@ -115,7 +115,7 @@ def test_sliding_window_layers_are_reported_as_they_are_held(kvmap, tiny, monkey
     assert count > 256
     files = "--dump", "kv.safetensors", "--plot", "kv.png"
     report = json.loads(kvmap("--prompt", text, "--json", *files, model=model))
-    per_token = 2 * 32 * 2  # of a layer
+    per_token = 2 * 32 * 2 + 4  # of a layer
     assert all(w["bytes"] == (w["tokens"] + 3 * 256) * per_token for w in report["windows"])
     blocks = [layer["tensors"][0]["shape"][0] for layer in report["layers"]]
     assert blocks == [1, 1, report["window"] // 256, 1]

@@ -161,7 +161,8 @@ def test_a_file_that_lacks_needed_rows_is_refused(tiny, tmp_path):
 
     def keep_last(layer, keys, values):
         key, value = f"past.{layer}.key", f"past.{layer}.value"
-        rows = {key: whole[key][..., -keys:].copy(), value: whole[value][:, :, -values:].copy()}
+        rows = {name: whole[name][..., -values:].copy() for name in (value, f"{value}_scale")}
+        rows[key] = whole[key][:, :, -keys:].copy()
         cache_file.write(path, metadata, whole | rows)
 
     # Layer 0 has a window of 24, which includes the next token. Layer 2 has none.

@@ -12,6 +12,7 @@ import numpy as np
 import openvino as ov
 
 from pipeline.config import Config
+from pipeline.core import CORE
 from pipeline.device.inline import InlineExecutor
 from pipeline.device.memory import Memory
 from pipeline.device.npu import Npu, npu_profile
@@ -30,7 +31,7 @@ def emulated(model, *, rounding=True, store=None, **arguments):
     graphs = Graphs.of(files_of(model, PROFILE), PROFILE.form, config.kv, store or Store())
 
     def load(shape):
-        graph = ov.Core().read_model(graphs.graph(shape.part))
+        graph = CORE.read_model(graphs.graph(shape.part))
         return _Request(graphs.pin(graph, shape), rounding, largest)
 
     shapes = choose_shapes(graphs, PROFILE, config, Memory.now())

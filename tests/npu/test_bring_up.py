@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 
-import openvino as ov
 import pytest
 
 from pipeline import DeviceUnavailable, InvalidInput, StaticLLMPipeline
@@ -14,7 +13,7 @@ from tests.npu.faults import FAULTS, abort
 from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, load, random_ids
 
 pytestmark = pytest.mark.usefixtures("small_windows")
-without_npu = pytest.mark.skipif(bool(find_npu(ov.Core())), reason="needs a machine with no NPU")
+without_npu = pytest.mark.skipif(bool(find_npu()), reason="needs a machine with no NPU")
 
 
 @pytest.fixture

@@ -1,14 +1,13 @@
 """For a machine with an Intel NPU: python -m pytest -m npu"""
 
 import numpy as np
-import openvino as ov
 import pytest
 
 from pipeline import StaticLLMPipeline
 from pipeline.device.npu import find_npu, npu_profile
 from tests.npu.helpers import GREEDY
 
-NPU = find_npu(ov.Core())
+NPU = find_npu()
 pytestmark = [pytest.mark.npu, pytest.mark.skipif(NPU is None, reason="needs an Intel NPU")]
 
 FACT = "The secret word is marmalade. "

@@ -8,6 +8,7 @@ import openvino.opset13 as ops
 import pytest
 
 from pipeline import NumericalError
+from pipeline.core import CORE
 from pipeline.device.executor import Call
 from pipeline.graph.nodes import floats, of_type, redirect
 from tests.npu.emulator import emulated, unprotected
@@ -40,7 +41,7 @@ def test_an_int8_cache_loses_nothing_more_in_fp16(tiny):
 
 def test_a_residual_stream_beyond_fp16_is_held(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama").ir, tmp_path / "model")
-    model = ov.Core().read_model(tiny("llama").ir / "openvino_model.xml")
+    model = CORE.read_model(tiny("llama").ir / "openvino_model.xml")
     down = next(
         n for n in of_type(model.get_ordered_ops(), "MatMul") if "down_proj" in n.friendly_name
     )

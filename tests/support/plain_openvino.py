@@ -1,7 +1,8 @@
 """An IR run as it was exported, with none of our rewriting."""
 
 import numpy as np
-import openvino as ov
+
+from pipeline.core import CORE
 
 EXACT = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -11,7 +12,7 @@ EXACT = {
 
 
 def plain_logits(ir, token_ids, properties=EXACT):
-    model = ov.Core().compile_model(ir / "openvino_model.xml", "CPU", properties)
+    model = CORE.compile_model(ir / "openvino_model.xml", "CPU", properties)
     ids = np.array([token_ids])
     inputs = {
         "input_ids": ids,

@@ -1,0 +1,56 @@
+"""After rounding, attention's sums are exact in f32, so that every kernel gives the same bits."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from pipeline.core import CORE
+from pipeline.device.cpu import cpu_profile
+from pipeline.graph.attention import Kernel, SpanShape, rounding_model, span_model
+from pipeline.graph.spec import Layer, cache_tensors
+
+SLOTS, ROWS = 256, 4
+F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+
+
+def usual(random, shape):
+    return random.standard_normal(shape)
+
+
+def all_alike(random, shape):
+    """Every term has one sign and nearly the largest size, so every sum is nearly the largest."""
+    return 1 + 0.01 * random.standard_normal(shape)
+
+
+def uneven(random, shape):
+    """Rows and channels of very different sizes."""
+    sizes = 2.0 ** (random.uniform(-6, 1, (*shape[:-1], 1)) + random.uniform(-4, 1, shape[-1]))
+    return sizes * random.standard_normal(shape)
+
+
+@pytest.mark.parametrize(("kv", "error"), [("fp16", 0.004), ("int8", 0.05)])
+@pytest.mark.parametrize("size", [64, 192])
+@pytest.mark.parametrize("draw", [usual, all_alike, uneven])
+def test_every_kernel_gives_the_same_attention_and_it_is_right(draw, size, kv, error):
+    form, random = cpu_profile({}).form, np.random.default_rng(0)
+    layer = Layer(2, 1, size, size, sliding_window=0, scale=size**-0.5)
+    query, key, value = (draw(random, (1, heads, SLOTS, size)).astype("f4") for heads in (2, 1, 1))
+    rounding = CORE.compile_model(rounding_model(layer, form, kv, SLOTS), "CPU", F32)
+    rounded_query, *new_rows = rounding([query, key, value]).to_tuple()
+    tensors = cache_tensors(0, layer, form, kv)
+    inputs = [*map(lambda t, rows: t.by_token(rows), tensors, new_rows), rounded_query[:, :, :ROWS]]
+
+    results = []
+    for kernel in get_args(Kernel):
+        shape = SpanShape(ROWS, 1, SLOTS, masked=False, continues=False, ends=True, kernel=kernel)
+        model = span_model(layer, form, kv, SLOTS, shape)
+        given = [
+            array.reshape(port.shape) for array, port in zip(inputs, model.inputs, strict=True)
+        ]
+        results.append(CORE.compile_model(model, "CPU", F32 | shape.properties)(given)[0])
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+    weights = np.exp(layer.scale * query[0, :, :ROWS].astype("f8") @ key[0, 0].T)
+    expected = (weights @ value[0, 0] / weights.sum(-1, keepdims=True)).reshape(results[0].shape)
+    assert np.linalg.norm(results[0] - expected) < error * np.linalg.norm(expected)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.device.kv_cache import Snapshot
-from pipeline.graph.spec import INT8_LARGEST, LEAST_SCALE, key_rotation
+from pipeline.graph.spec import INT8_LARGEST, INT8_LEAST_SCALE, key_rotation
 
 KeyAndValue = tuple[np.ndarray, np.ndarray]
 
@@ -27,7 +27,7 @@ def through_int8(rows: np.ndarray, *, rotate: bool) -> np.ndarray:
     if rotate:
         rotation = key_rotation(rows.shape[-1])
         return through_int8(rows @ rotation, rotate=False) @ rotation.T
-    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / INT8_LARGEST, LEAST_SCALE)
+    scale = np.maximum(np.abs(rows).max(axis=-1, keepdims=True) / INT8_LARGEST, INT8_LEAST_SCALE)
     return np.round(rows / scale) * scale
 
 

@@ -13,7 +13,8 @@ from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
 from pipeline.device.stages import infer
-from pipeline.graph.attention import LEAST_EXPONENT, Kernel, SpanShape, rounding_model, span_model
+from pipeline.graph.rounding import rounding_model
+from pipeline.graph.spans import LEAST_EXPONENT, Kernel, SpanShape, span_model
 from pipeline.graph.static import Graphs
 
 _MOST_ROWS = 128

@@ -10,8 +10,9 @@ from pipeline.config import CacheType
 
 TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hidden", "logits"
 
-INT8_LARGEST = 127  # what an int8 row's largest value becomes
-LEAST_SCALE = 2.0**-14  # of a row. It is fp16's least normal number, so no device divides by zero.
+# An int8 row's largest value becomes this number. Its scale is at least fp16's least normal number,
+# so that no device divides by zero.
+INT8_LARGEST, INT8_LEAST_SCALE = 127, 2.0**-14
 
 
 @dataclass(frozen=True, order=True)

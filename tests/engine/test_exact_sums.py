@@ -7,7 +7,8 @@ import pytest
 
 from pipeline.core import CORE
 from pipeline.device.cpu import cpu_profile
-from pipeline.graph.attention import Kernel, SpanShape, rounding_model, span_model
+from pipeline.graph.rounding import rounding_model
+from pipeline.graph.spans import Kernel, SpanShape, span_model
 from pipeline.graph.spec import Layer, cache_tensors
 
 SLOTS, ROWS = 256, 4
@@ -29,9 +30,14 @@ def uneven(random, shape):
     return sizes * random.standard_normal(shape)
 
 
+def small(random, shape):
+    """As a first layer's values can be."""
+    return 0.003 * random.standard_normal(shape)
+
+
 @pytest.mark.parametrize(("kv", "error"), [("fp16", 0.004), ("int8", 0.05)])
 @pytest.mark.parametrize("size", [64, 192])
-@pytest.mark.parametrize("draw", [usual, all_alike, uneven])
+@pytest.mark.parametrize("draw", [usual, all_alike, uneven, small])
 def test_every_kernel_gives_the_same_attention_and_it_is_right(draw, size, kv, error):
     form, random = cpu_profile({}).form, np.random.default_rng(0)
     layer = Layer(2, 1, size, size, sliding_window=0, scale=size**-0.5)

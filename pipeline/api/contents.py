@@ -16,7 +16,8 @@ def contents_of(snapshot: Snapshot) -> list[KeyAndValue]:
         if "key_scale" in rows:
             key = (key * rows["key_scale"]) @ key_rotation(key.shape[-1]).T
         if "value_scale" in rows:
-            value = (value * rows["value_scale"]).astype(key.dtype)
+            largest = np.finfo(key.dtype).max
+            value = (value * rows["value_scale"]).clip(-largest, largest).astype(key.dtype)
         layers.append((_frozen_copy(key), _frozen_copy(value)))
     return layers
 

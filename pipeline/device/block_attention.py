@@ -47,9 +47,9 @@ class Rounding:
         for port, array in zip(compiled.outputs, [self.query, *self.new_rows], strict=True):
             self._request.set_tensor(port, ov.Tensor(array, shared_memory=True))
 
-    def run(self, inputs: Sequence[ov.Tensor]) -> None:
+    def run(self, inputs: Sequence[ov.Tensor], key_units: ov.Tensor) -> None:
         # Iterating over a call-out's inputs would end in a C++ exception, which is slow.
-        infer(self._request, {0: inputs[0], 1: inputs[1], 2: inputs[2]})
+        infer(self._request, {0: inputs[0], 1: inputs[1], 2: inputs[2], 3: key_units})
 
 
 class _Workspace:

@@ -13,6 +13,7 @@ import numpy as np
 import openvino as ov
 
 from pipeline.config import Config
+from pipeline.device.balance import Sample, key_units
 from pipeline.device.block_attention import BlockAttention, Rounding
 from pipeline.device.callbacks import Callbacks
 from pipeline.device.exactness import exact_shapes
@@ -21,7 +22,7 @@ from pipeline.device.kv_cache import KVCache
 from pipeline.device.memory import Memory, release_heap
 from pipeline.device.profile import Profile, Role
 from pipeline.device.shapes import Shapes, choose_shapes
-from pipeline.device.stages import Buffers, Stage
+from pipeline.device.stages import Attend, Buffers, Stage
 from pipeline.errors import NumericalError
 from pipeline.graph.mapped import MappedFile
 from pipeline.graph.spec import LENGTH, LOGITS, POSITIONS, TOKENS
@@ -39,7 +40,8 @@ def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profi
     graphs = Graphs.of(files, profile.form, config.kv, store)
     shapes = choose_shapes(graphs, profile, config, Memory.now())
     shapes, projections = exact_shapes(files.name, graphs, weights, profile, shapes, store)
-    return CallOutExecutor(graphs, profile, shapes, weights, projections)
+    units = partial(key_units, files.name, graphs, projections, store=store)
+    return CallOutExecutor(graphs, profile, shapes, weights, projections, units)
 
 
 class CallOutExecutor(Executor):
@@ -52,10 +54,12 @@ class CallOutExecutor(Executor):
         shapes: Shapes,
         weights: MappedFile,
         projections: str,
+        find_key_units: Callable[[Sample], list[np.ndarray]],
     ) -> None:
         """``projections`` stands for the arithmetic of the layers, as a probe has found it."""
         super().__init__(graphs, profile, shapes)
-        self._projections = projections
+        self._projections, self._find_key_units = projections, find_key_units
+        self._key_units: list[ov.Tensor] = []
         self._weights = weights
         layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
         size = graphs.geometry.weight_bytes
@@ -83,7 +87,7 @@ class CallOutExecutor(Executor):
         self._attention = [self._shared[last[layer]] for layer in layers]
         self._cache = self.new_cache(shapes.windows[-1])
         self._loaded = False
-        self._running: tuple[KVCache, Call] | None = None
+        self._at_call_out: Attend | None = None
         self._callbacks = Callbacks()
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
@@ -110,12 +114,7 @@ class CallOutExecutor(Executor):
         )
         arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
         with self._calling():
-            try:
-                self._running = cache, call
-                for layers in self._layer_runs:
-                    self._stages[layers].run(call.rows)
-            finally:
-                self._running = None
+            self._run_layers(call.rows, partial(self._attend, cache, call))
             # Rounding to 8 bits can keep a NaN from the logits, but not from the residual stream.
             if not all(math.isfinite(arrays[name][:count].sum()) for name in self._last_inputs):
                 # These rows are not committed, but would spread the NaN to any that follow.
@@ -139,12 +138,42 @@ class CallOutExecutor(Executor):
     def arithmetic(self) -> str:
         return digest([self._projections, *(each.arithmetic for each, _ in self._shared.values())])
 
-    def _attend(self, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
-        assert self._running is not None
-        cache, call = self._running
+    def _run_layers(self, rows: int, attend: Attend) -> None:
+        try:
+            self._at_call_out = attend
+            for layers in self._layer_runs:
+                self._stages[layers].run(rows)
+        finally:
+            self._at_call_out = None
+
+    def _call_out(self, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
+        assert self._at_call_out is not None
+        self._at_call_out(index, inputs, output)
+
+    def _sample(self, tokens: np.ndarray, positions: np.ndarray) -> list[list[np.ndarray]]:
+        """Each layer's queries and keys, with attention left out."""
+        rows = min(self.shapes.rows, key=lambda rows: abs(math.log(rows / len(tokens))))
+        found: list[tuple[list[np.ndarray], ...]] = [([], []) for _ in self._attention]
+
+        def record(index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
+            for port, chunks in enumerate(found[index]):
+                chunks.append(inputs[port].data[0].copy())
+            output.data[...] = 0
+
+        self._buffers.arrays[LENGTH][0] = 1
+        for start in range(0, len(tokens), rows):
+            for name, values in ((TOKENS, tokens), (POSITIONS, positions)):
+                self._buffers.arrays[name][:rows] = np.resize(values[start:], rows)
+            with self._calling():
+                self._run_layers(rows, record)
+        return [[np.hstack(chunks)[:, : len(tokens)] for chunks in layer] for layer in found]
+
+    def _attend(
+        self, cache: KVCache, call: Call, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
+    ) -> None:
         layer, (attention, roundings) = cache.layers[index], self._attention[index]
         start, count, rounding = len(cache.tokens), len(call.token_ids), roundings[call.rows]
-        rounding.run(inputs)
+        rounding.run(inputs, self._key_units[index])
         layer.write(rounding.new_rows, start, count)
         query = rounding.query[0]  # [heads, rows, size]
         attended = output.data.reshape(call.rows, len(query), -1)
@@ -180,6 +209,7 @@ class CallOutExecutor(Executor):
             for part in parts:
                 load(part)
         if not self._loaded and len(self._stages) == len(parts):
+            self._key_units = [ov.Tensor(units) for units in self._find_key_units(self._sample)]
             self._loaded = True
             release_heap()
 
@@ -192,7 +222,7 @@ class CallOutExecutor(Executor):
         else:
             # Without a cycle, the weights are freed as soon as the executor is.
             stage.attend = partial(
-                self._callbacks.call, CallOutExecutor._attend, weakref.proxy(self)
+                self._callbacks.call, CallOutExecutor._call_out, weakref.proxy(self)
             )
             stage.compile(stage.join(part), self.shapes.rows, properties, self._buffers)
         return stage

@@ -1,6 +1,7 @@
 """Chooses a device, and sets a model up on it."""
 
 import logging
+import traceback
 from dataclasses import dataclass
 
 import openvino as ov
@@ -91,6 +92,7 @@ def _check_properties(device: str, properties: Properties) -> None:
         try:
             _try_property(device, name, value)
         except (RuntimeError, TypeError) as error:
+            traceback.clear_frames(error.__traceback__)  # they would keep the trial's Core
             raise InvalidInput(
                 f"OpenVINO's {device} plugin does not accept the property {name}={value!r}. "
                 "Check its name and its value, and that it is meant for this device."

@@ -108,11 +108,11 @@ def _results(
 
 def _rounded(rounding: Rounding, buffers: Buffers, index: int, rows: int) -> list[np.ndarray]:
     """A call-out's inputs before and after their rounding, by row."""
-    given = [
-        buffers.arrays[name][:rows].reshape(shape)
-        for name, shape in zip(call_out_names(index), rounding.input_shapes, strict=True)
-    ]
-    rounding.run([ov.Tensor(array) for array in given])
+    *shapes, units_shape = rounding.input_shapes
+    names = zip(call_out_names(index), shapes, strict=True)
+    given = [buffers.arrays[name][:rows].reshape(shape) for name, shape in names]
+    units = np.resize(np.array([1, 4, 0.5], np.float32), units_shape)
+    rounding.run([ov.Tensor(array) for array in given], ov.Tensor(units))
     return [array[0].swapaxes(0, 1) for array in (*given, rounding.query, *rounding.new_rows)]
 
 

@@ -47,7 +47,7 @@ class AttentionBuilder:
     def _inline(self, index: int, layer: Layer, inputs: list[ov.Node]) -> ov.Node:
         """Attends to the window and to the new rows, which follow it."""
         tensors = cache_tensors(index, layer, self._form, self._kv)
-        query, *new_rows = for_the_cache(layer, self._form, self._kv, inputs)
+        query, *new_rows = for_the_cache(layer, self._kv, inputs)
         new = list(map(_laid_out, tensors, new_rows))
         self.results.append(
             [

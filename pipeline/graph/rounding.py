@@ -7,7 +7,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import CacheType
-from pipeline.graph.nodes import floats
+from pipeline.graph.nodes import floats, reshape
 from pipeline.graph.spec import (
     INT8_LARGEST,
     INT8_LEAST_SCALE,
@@ -34,33 +34,38 @@ LEAST_VALUE_SCALE = 2.0**-24  # fp16's own finest step
 def rounding_model(layer: Layer, form: GraphForm, kv: CacheType, rows: int) -> ov.Model:
     """What a call-out runs first. It gives the query, and the new rows in the cache's types.
 
-    Inputs and outputs are ``[1, heads, rows, size]``. In the layers' own graphs these operations
-    would be compiled once for each layer.
+    It takes the query, key and value, each ``[1, heads, rows, size]``, and the keys' units (see
+    ``device/balance.py``). In the layers' own graphs it would be compiled once for each layer.
     """
-    sizes = [
-        (layer.heads, layer.key_size),
-        (layer.kv_heads, layer.key_size),
-        (layer.kv_heads, layer.value_size),
+    shapes = [
+        (1, layer.heads, rows, layer.key_size),
+        (1, layer.kv_heads, rows, layer.key_size),
+        (1, layer.kv_heads, rows, layer.value_size),
+        (1, layer.kv_heads, 1, layer.key_size),
     ]
-    inputs = [ops.parameter([1, heads, rows, size], np.float32) for heads, size in sizes]
-    query, *new_rows = for_the_cache(layer, form, kv, inputs)
-    query = _on_grid(ops.multiply(query, floats(layer.scale * SCORE_UNIT)))
+    *given, units = inputs = [ops.parameter(list(shape), np.float32) for shape in shapes]
+    query, *new_rows = for_the_cache(layer, kv, given)
+    query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
+    query = ops.multiply(query, floats(layer.scale * SCORE_UNIT))
+    if kv == "int8":  # rotated, so that no channel stands out
+        query = _on_grid(query, floats(1))
+    else:
+        key, value = new_rows
+        query = _on_grid(query, ops.divide(floats(1), units))
+        new_rows = [_on_grid(key, units), *_quantise(value, LARGEST_VALUE[kv], LEAST_VALUE_SCALE)]
     types = (np.dtype(tensor.dtype) for tensor in cache_tensors(0, layer, form, kv))
-    return ov.Model([query, *map(ops.convert, new_rows, types)], inputs, "rounding")
+    outputs = [reshape(query, *shapes[0]), *map(ops.convert, new_rows, types)]
+    return ov.Model(outputs, inputs, "rounding")
 
 
-def for_the_cache(
-    layer: Layer, form: GraphForm, kv: CacheType, inputs: list[ov.Node]
-) -> list[ov.Node]:
-    """From query, key and value to the query and the rows of each cache tensor, still in f32."""
+def for_the_cache(layer: Layer, kv: CacheType, inputs: list[ov.Node]) -> list[ov.Node]:
+    """Query, key and value, and for an int8 cache their scales too. All are still f32."""
     query, key, value = inputs
     if kv == "int8":
         rotation = floats(key_rotation(layer.key_size))
         query, key = (ops.matmul(rows, rotation, False, False) for rows in (query, key))
         (key, key_scale), (value, value_scale) = _quantise(key), _quantise(value)
         return [query, key, value, key_scale, value_scale]
-    if form.call_out:
-        return [query, _on_grid(key), *_quantise(value, LARGEST_VALUE[kv], LEAST_VALUE_SCALE)]
     return inputs
 
 
@@ -73,11 +78,11 @@ def _quantise(
     return whole(ops.divide(value, scale)), scale
 
 
-def _on_grid(value: ov.Node) -> ov.Node:
-    """Rounds each row to multiples of a power of two, at most ``_GRID_STEPS`` to its length."""
+def _on_grid(value: ov.Node, units: ov.Node) -> ov.Node:
+    """Rounds each row, in ``units``, to multiples of a power of two: ``_GRID_STEPS`` at most."""
+    length = ops.reduce_l2(ops.divide(value, units), np.int32(3), keep_dims=True)
     # A sum with so large a number has no bits left for anything finer.
-    length = ops.reduce_l2(value, np.int32(3), keep_dims=True)
-    large = ops.multiply(length, floats(EXACT_SUM / _GRID_STEPS))
+    large = ops.multiply(ops.multiply(length, floats(EXACT_SUM / _GRID_STEPS)), units)
     return ops.subtract(ops.add(value, large), large)
 
 

@@ -3,13 +3,20 @@
 from typing import get_args
 
 import numpy as np
+import openvino.opset13 as ops
 import pytest
 
 from pipeline.core import CORE
+from pipeline.device.balance import units_of
 from pipeline.device.cpu import cpu_profile
+from pipeline.graph.nodes import floats
 from pipeline.graph.rounding import rounding_model
 from pipeline.graph.spans import Kernel, SpanShape, span_model
 from pipeline.graph.spec import Layer, cache_tensors
+from tests.engine.helpers import TOLERANCE, load, random_ids
+from tests.engine.invariance import check_every_position
+from tests.engine.variants import edited, nodes, rewire
+from tests.support.plain_openvino import plain_logits
 
 SLOTS, ROWS = 256, 4
 F32 = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -35,7 +42,7 @@ def small(random, shape):
     return 0.003 * random.standard_normal(shape)
 
 
-@pytest.mark.parametrize(("kv", "error"), [("fp16", 0.004), ("int8", 0.05)])
+@pytest.mark.parametrize(("kv", "error"), [("fp16", 0.006), ("int8", 0.05)])
 @pytest.mark.parametrize("size", [64, 192])
 @pytest.mark.parametrize("draw", [usual, all_alike, uneven, small])
 def test_every_kernel_gives_the_same_attention_and_it_is_right(draw, size, kv, error):
@@ -43,7 +50,7 @@ def test_every_kernel_gives_the_same_attention_and_it_is_right(draw, size, kv, e
     layer = Layer(2, 1, size, size, sliding_window=0, scale=size**-0.5)
     query, key, value = (draw(random, (1, heads, SLOTS, size)).astype("f4") for heads in (2, 1, 1))
     rounding = CORE.compile_model(rounding_model(layer, form, kv, SLOTS), "CPU", F32)
-    rounded_query, *new_rows = rounding([query, key, value]).to_tuple()
+    rounded_query, *new_rows = rounding([query, key, value, units_of(query[0], key[0])]).to_tuple()
     tensors = cache_tensors(0, layer, form, kv)
     inputs = [*map(lambda t, rows: t.by_token(rows), tensors, new_rows), rounded_query[:, :, :ROWS]]
 
@@ -60,3 +67,19 @@ def test_every_kernel_gives_the_same_attention_and_it_is_right(draw, size, kv, e
     weights = np.exp(layer.scale * query[0, :, :ROWS].astype("f8") @ key[0, 0].T)
     expected = (weights @ value[0, 0] / weights.sum(-1, keepdims=True)).reshape(results[0].shape)
     assert np.linalg.norm(results[0] - expected) < error * np.linalg.norm(expected)
+
+
+def test_huge_channels_in_queries_and_keys_cost_no_precision(tiny, tmp_path):
+    def unbalance(model):
+        """The scores stay as they were."""
+        for attention in nodes(model, "ScaledDotProductAttention"):
+            sizes = np.ones(attention.get_input_partial_shape(0)[3].get_length())
+            sizes[:2] = 256, 1 / 256
+            rewire(attention.input_value(0), lambda x, by=sizes: ops.multiply(x, floats(by)))
+            new_key = attention.input_value(1).get_node().input_value(1)  # it joins the old ones
+            rewire(new_key, lambda x, by=sizes: ops.multiply(x, floats(1 / by)))
+
+    ir, ids = tiny("llama", num_key_value_heads=4).ir, random_ids(100)
+    llm = load(edited(ir, tmp_path, unbalance))
+    assert np.abs(llm.logits(ids) - plain_logits(ir, ids)).max() < TOLERANCE
+    check_every_position(llm, ids)

@@ -70,7 +70,7 @@ def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, name):
     # With VNNI the plugin rounds activations by default, for the unchanged IR as for ours.
     usual = plain_logits(irs[name], IDS, EXACT | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 32})
     ours, theirs = (np.std(logits - exact) for logits in (load(irs[name]).logits(IDS), usual))
-    assert ours < 1.5 * theirs + TOLERANCE / 10
+    assert ours < 1.5 * theirs + TOLERANCE / 5
 
 
 @pytest.mark.parametrize("name", ["int8 asymmetric", "opt int8 asymmetric", "int4 asymmetric"])

@@ -244,6 +244,12 @@ class KVCache(State):
         self.tokens = source.tokens[:length]
 
 
+def unscaled_values(rows: dict[str, np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """The values in ``LayerRows.by_role``, from whole numbers and their scales."""
+    largest = np.finfo(dtype).max
+    return (rows["value"] * rows["value_scale"]).clip(-largest, largest).astype(dtype)
+
+
 def first_visible(position: int, sliding_window: int) -> int:
     """The oldest token that the one at ``position`` attends to."""
     return max(0, position + 1 - sliding_window) if sliding_window else 0

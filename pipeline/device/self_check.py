@@ -11,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from pipeline.device.executor import Call, Executor
-from pipeline.device.kv_cache import LayerRows, Snapshot
+from pipeline.device.kv_cache import LayerRows, Snapshot, unscaled_values
 from pipeline.device.shapes import Shapes
 from pipeline.graph.static import Graphs
 
@@ -154,7 +154,7 @@ def _with_roles(rows: dict[str, np.ndarray], roles: Collection[str]) -> dict[str
     """The CPU's rows, for a cache that may keep no scales beside its fp16 values."""
     if "value_scale" in roles:
         return rows
-    return {"key": rows["key"], "value": (rows["value"] * rows["value_scale"]).astype(np.float16)}
+    return {"key": rows["key"], "value": unscaled_values(rows, rows["key"].dtype)}
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

@@ -1,4 +1,5 @@
 import errno
+import gc
 import hashlib
 import os
 import subprocess
@@ -7,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -139,6 +141,7 @@ def test_the_least_recently_used_goes_first_and_exports_stay(store):
     for age, key in enumerate("ab"):
         os.utime(put(earlier, key) / ".entry.json", (age, age))
     put(earlier, "a")
+    earlier.release()
     put(store, "c")
     assert sorted(labels(store)) == ["a", "c", "export"]
 
@@ -149,6 +152,7 @@ def test_what_a_store_has_handed_out_outlives_any_limit(tmp_path, monkeypatch):
     earlier = Store(tmp_path)
     for key in ("old", "found", "fetched"):
         put(earlier, key)
+    del earlier
     store.find("compiled", "found")
     put(store, "fetched")
     put(store, "built")
@@ -159,6 +163,75 @@ def test_what_a_store_has_handed_out_outlives_any_limit(tmp_path, monkeypatch):
 
     store.fetch("compiled", "new", build, label="new")
     assert sorted(labels(store)) == ["built", "fetched", "found", "graph", "new"]
+
+
+def test_what_another_process_uses_stays_until_that_ends(store):
+    program = """if True:
+        import sys
+        from pipeline.store import Store
+        store = Store(sys.argv[1])
+        print(store.find("compiled", "used").name, flush=True)
+        sys.stdin.read()
+    """
+    used, store.limit_bytes = put(Store(store.root), "used"), 0
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, store.root], **pipes) as other:
+        assert other.stdout.readline().strip().decode() == used.name
+        put(store, "new")
+        assert not store.remove(used)
+        assert (used / "inner/blob").exists()
+        other.kill()
+    put(store, "newer")
+    assert not used.exists()
+
+
+def test_racing_builds_and_evictions_hand_out_only_whole_folders(store):
+    def work(seed):
+        for key in Random(seed).choices(range(4), k=40):
+            own = Store(store.root)
+            own.limit_bytes = 0
+            folder = put(own, key)
+            put(own, key + 1)
+            assert (folder / "inner/blob").read_bytes() == b"x" * 1000
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("size", [9000, 3 << 20])
+def test_a_zeroed_page_is_noticed(store, size):
+    blob = put(store, 1, size=size) / "inner/blob"
+    time.sleep(0.1)
+    assert store.find("compiled", 1)
+    before = blob.stat()
+    with blob.open("rb+") as stream:
+        stream.seek(4096)
+        stream.write(bytes(4096))
+    os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (put(store, 1, size=size) / "inner/blob").read_bytes() == b"x" * size
+
+
+def test_a_warm_start_reads_a_large_file_only_once_a_week(store, monkeypatch):
+    put(store, 1, size=3 << 20)
+    time.sleep(0.1)
+    store.find("compiled", 1)
+    monkeypatch.setattr(hashlib, "file_digest", lambda *_: hashlib.sha256(b"a failing disk"))
+    assert store.find("compiled", 1)
+    for memo in store.root.glob(".hashes/*"):
+        os.utime(memo, (time.time() - 8 * 24 * 3600,) * 2)
+    assert not store.find("compiled", 1)
+
+
+def test_a_cache_that_cannot_be_written_stops_only_slow_work(tmp_path):
+    (tmp_path / "file").touch()
+    store, made = Store(tmp_path / "file"), []
+    assert store.remember("probes", 1, lambda: made.append(1) or b"found", label="") == b"found"
+    assert made == [1]
+    folder = put(store, 1, "graphs")
+    assert (folder / "inner/blob").exists()
+    del store
+    gc.collect()
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1", "nan"])

@@ -4,6 +4,7 @@ from pipeline.api.disk_cache import DiskCache
 from pipeline.api.machine import describe_machine
 from pipeline.config import CACHE_TYPES, check_environment
 from pipeline.decoding.options import Options
+from pipeline.device.memory import Memory
 from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
 from pipeline.engine.runner import Copy, recording_copies
 from pipeline.sources import WEIGHT_FORMATS
@@ -17,6 +18,7 @@ __all__ = [
     "WEIGHT_FORMATS",
     "Copy",
     "DiskCache",
+    "Memory",
     "Options",
     "check_environment",
     "describe_machine",

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pipeline.errors import InvalidInput, StorageError
+from pipeline.store import Lease, unleased
 
 FORMAT = "static-llm-pipeline.conversation"
 VERSION = 1
+
+_DRAFTS, _LEASE = ".saving-", "lease"
 
 Metadata = dict[str, str]
 Tensors = dict[str, np.ndarray]
@@ -27,9 +32,8 @@ def write(path: str | Path, metadata: Metadata, tensors: Tensors) -> None:
     try:
         target = _resolved(path)
         _check_replaceable(target)
-        # A private folder keeps the file unreadable to others from its first byte.
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-            draft = Path(folder, "draft")
+        _remove_abandoned_drafts(target.parent)
+        with _draft_in(target.parent) as draft:
             save_file(tensors, draft, metadata)
             draft.chmod(0o600)
             with draft.open("rb+") as stream:
@@ -66,6 +70,29 @@ def read(path: str | Path) -> tuple[Metadata, Tensors]:
 
 def damaged(path: str | Path) -> InvalidInput:
     return InvalidInput(f"{path} has been altered or damaged since it was saved. Use another copy.")
+
+
+@contextmanager
+def _draft_in(parent: Path) -> Iterator[Path]:
+    """A private folder keeps the file unreadable to others from its first byte."""
+    with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=parent) as folder:
+        Path(folder, _LEASE).touch()
+        lease = Lease(Path(folder, _LEASE))
+        try:
+            yield Path(folder, "draft")
+        finally:
+            lease.release()
+
+
+def _remove_abandoned_drafts(parent: Path) -> None:
+    """What a killed save has left. One that is alive takes its lease before it writes."""
+    for folder in parent.glob(_DRAFTS + "?" * 8):
+        with suppress(OSError):
+            # safetensors writes under a temporary name first.
+            if any(file.name.startswith(("draft", ".tmp")) for file in folder.iterdir()):
+                with unleased(folder / _LEASE):
+                    (folder / _LEASE).unlink(missing_ok=True)  # Windows refuses while it is held
+                shutil.rmtree(folder)
 
 
 def _resolved(path: str | Path) -> Path:

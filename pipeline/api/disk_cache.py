@@ -24,9 +24,7 @@ class DiskCache:
         chosen = [entry for entry in self._store.entries() if _is_named(entry, name)]
         if not chosen:
             raise InvalidInput(f"The cache in {self.root} has nothing named {name!r}. See --list.")
-        for entry in chosen:
-            self._store.remove(entry.path)
-        if left := sum(entry.path.exists() for entry in chosen):
+        if left := sum(not self._store.remove(entry.path) for entry in chosen):
             raise StorageError(
                 f"{left} of {len(chosen)} entries could not be removed from {self.root}. Close the "
                 "programs that use the model, and check the folder's permissions."

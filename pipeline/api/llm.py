@@ -69,7 +69,7 @@ class StaticLLMPipeline:
         self._files, executor = opened.files, opened.executor
         self._tokenizer = Tokenizer(self._files, store)
         self._requests = Requests(self._files, self._tokenizer)
-        phrases = cache(partial(Phrases.of, self._files, self._tokenizer, store))
+        phrases = cache(partial(Phrases.of, self._files.name, self._tokenizer, store))
         self._engine: Engine | None = Engine(
             executor, (config.spare_cache_mb or 0) << 20, phrases if config.speculate else None
         )
@@ -175,6 +175,7 @@ class StaticLLMPipeline:
         """Frees the compiled models and the cache."""
         with self._lock.take():
             self._engine = None
+            self._store.release()
             release_heap()
 
     def __enter__(self) -> Self:

@@ -5,13 +5,12 @@ nothing of a user's. docs/architecture.md says how the text was made.
 """
 
 import gzip
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from pipeline.sources import ModelFiles
 from pipeline.store import Store
 from pipeline.text.tokenizer import Tokenizer
 
@@ -31,15 +30,14 @@ class Phrases:
     chances: np.ndarray
 
     @classmethod
-    def of(cls, files: ModelFiles, tokenizer: Tokenizer, store: Store) -> "Phrases":
-        def build(folder: Path) -> None:
-            ids = tokenizer.encode(gzip.decompress(_TEXT.read_bytes()).decode())
-            np.savez(folder / "table.npz", **vars(cls.counted(ids)))
+    def of(cls, name: str, tokenizer: Tokenizer, store: Store) -> "Phrases":
+        def count() -> tuple[np.ndarray, ...]:
+            return astuple(
+                cls.counted(tokenizer.encode(gzip.decompress(_TEXT.read_bytes()).decode()))
+            )
 
-        sources = (files.tokenizer.with_suffix(".bin"), _TEXT, Path(__file__))
-        key = [store.content_hash(file) for file in sources]
-        with np.load(store.fetch("phrases", key, build, label=files.name) / "table.npz") as saved:
-            return cls(**saved)
+        key = [tokenizer.identity, store.content_hash(_TEXT), store.code_hash([Path(__file__)])]
+        return cls(*store.remember_arrays("phrases", key, count, label=name))
 
     @classmethod
     def counted(cls, ids: list[int]) -> "Phrases":

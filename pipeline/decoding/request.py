@@ -15,13 +15,13 @@ from pipeline.decoding.writer import Writer
 from pipeline.errors import InvalidInput
 from pipeline.reply import Message
 from pipeline.sources import ModelFiles
+from pipeline.text.constraints import Constraints
 from pipeline.text.grammar import Grammar, GrammarCompiler
-from pipeline.text.reply_grammar import reply_grammar
+from pipeline.text.prompt import PromptBuilder
 from pipeline.text.template import ChatTemplate, TemplateArgs, Tools
 from pipeline.text.thinking import CLOSE, OPEN, Thinking
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.text.tool_formats import FORMATS
-from pipeline.text.tool_prompt import ToolTemplate
 from pipeline.text.tools import Tool, ToolUse, checked_tools
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -45,7 +45,7 @@ class Requests:
         self._generation_config = files.generation_config
         self._tokenizer = tokenizer
         template = ChatTemplate(files, tokenizer)
-        self._template = ToolTemplate(template)
+        self._builder = PromptBuilder(template)
         self.has_chat_template = template.exists
         added = tokenizer.added_tokens
         self._thinks = CLOSE in added or OPEN in template.source_for(None)
@@ -66,12 +66,14 @@ class Requests:
         ids = self._encode(prompt, offered, options.template_args)
         tools = None
         if offered:
-            form = self._template.format
+            form = self._builder.tool_format
             tools = ToolUse.of(offered, form, options.tool_choice, options.parallel_tool_calls)
         thinking = Thinking.OVER
         if chat:
             thinking = Thinking.after(b"".join(map(tokenizer.spell, ids[-_PROMPT_END:])))
-        grammar = self._grammar(options.json_schema, tools, thinking)
+        grammar, constraints = None, Constraints.of(options.json_schema, tools)
+        if constraints:
+            grammar, constraints = self._compiled(constraints, thinking)
         sampler = Sampler(
             options, self._generation_config, ids, tokenizer.size, tokenizer.end_ids, grammar
         )
@@ -82,19 +84,20 @@ class Requests:
             end_ids=sampler.end_ids,
             marker_ids=self._marker_ids if chat or grammar else frozenset(),
             thinking=thinking,
-            tools=tools,
+            constraints=constraints,
         )
         return Request(ids, options, sampler, writer)
 
     def _encode(self, prompt: Any, tools: list[Tool], template_args: TemplateArgs) -> list[int]:
         if _is_chat(prompt):
-            ids = self._template.encode(prompt, tools, template_args)
+            ids = self._builder.encode(prompt, tools, template_args)
         elif tools or template_args:
             raise InvalidInput("tools and template_args need a prompt that is a list of messages.")
         elif isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt)
         else:
             ids = self._checked_ids(prompt)
+        self._tokenizer.check_known(ids)
         if not ids:
             raise InvalidInput("The prompt is empty. Give some text, messages or token ids.")
         return ids
@@ -116,18 +119,14 @@ class Requests:
                 )
         return list(map(int, ids))
 
-    def _grammar(
-        self, schema: Mapping[str, Any] | None, tools: ToolUse | None, thinking: Thinking
-    ) -> Grammar | None:
-        if schema is None and not (tools and tools.constrained):
-            return None
+    def _compiled(
+        self, constraints: Constraints, thinking: Thinking
+    ) -> tuple[Grammar, Constraints]:
         if thinking is Thinking.POSSIBLE and not self._thinks:
             thinking = Thinking.OVER
-        lark = reply_grammar(schema, tools, thinking)
         with self._compiler_lock:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._marker_ids)
-        sources = ["json_schema"] * (schema is not None) + ["the tools' parameters"] * bool(tools)
-        return self._compiler.compile(lark, " or ".join(sources))
+        return constraints.compile(self._compiler, thinking)
 
 
 def _is_chat(prompt: Prompt) -> bool:

@@ -7,12 +7,13 @@ import numpy as np
 from pipeline.decoding.options import Options
 from pipeline.decoding.scores import Floats, Scores
 from pipeline.reply import Candidate, Piece, TokenLogprobs, ToolCall, ToolCallDelta
+from pipeline.text.constraints import Constraints
+from pipeline.text.sets import without_repeats
 from pipeline.text.stops import StopFilter
 from pipeline.text.stream import TextStream
 from pipeline.text.thinking import Thinking, ThinkingSplitter
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.text.tool_calls import CallSplitter
-from pipeline.text.tools import ToolUse
 
 
 class Writer:
@@ -27,13 +28,17 @@ class Writer:
         end_ids: Collection[int],
         marker_ids: frozenset[int],
         thinking: Thinking,
-        tools: ToolUse | None,
+        constraints: Constraints,
     ) -> None:
         self._tokenizer = tokenizer
         self._end_ids = end_ids
         self._stream = TextStream(tokenizer, prompt_ids, keep=marker_ids)
         self._thinking = ThinkingSplitter(thinking)
-        self._calls = CallSplitter(tools, options.json_schema is not None) if tools else None
+        self._constraints, tools, schema = constraints, constraints.tools, constraints.answer
+        self._calls = CallSplitter(tools, schema is not None) if tools else None
+        # An answer that has sets is given out whole, once their repeats have been dropped.
+        self._with_sets = schema if schema and schema.has_sets else None
+        self._held: list[str] = []
         self._stops = StopFilter(options.stop)
         self._alternatives = options.logprobs
         self._scores = None if options.logprobs is None else Scores(tokenizer.size)
@@ -60,6 +65,9 @@ class Writer:
         decoded = "" if token_id in self._end_ids else self._stream.push(token_id)
         reasoning, answer = self._thinking.push(decoded)
         text, deltas = self._answer(answer)
+        if self._with_sets:
+            self._held.append(text)
+            text = ""
         logprobs = (self._measure(self._scores, token_id, logits),) if self._scores else ()
         self._pieces.append(Piece(text, reasoning, deltas, (token_id,), logprobs))
         return self._pieces[-1]
@@ -73,13 +81,17 @@ class Writer:
         text, deltas = self._answer(answer + held_answer)
         if self._calls and not self._stops.stopped:
             text += self._stops.push(self._calls.finish())
-        self._pieces.append(Piece(text + self._stops.finish(), reasoning + held_reasoning, deltas))
+        text += self._stops.finish()
+        if self._with_sets:
+            text = without_repeats("".join(self._held) + text, self._with_sets)
+        self._pieces.append(Piece(text, reasoning + held_reasoning, deltas))
         return self._pieces[-1]
 
     def _answer(self, text: str) -> tuple[str, tuple[ToolCallDelta, ...]]:
         if self._calls is None:
             return self._stops.push(text), ()
         text, calls = self._calls.push(text)
+        calls = list(map(self._constraints.finished_call, calls))
         deltas = tuple(
             ToolCallDelta(index, call.arguments, call.id, call.name)
             for index, call in enumerate(calls, len(self.tool_calls))

@@ -5,7 +5,6 @@ would cost all the others their precision. Measured in the right units, no chann
 """
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +16,6 @@ Sample = Callable[[np.ndarray, np.ndarray], Sequence[Sequence[np.ndarray]]]
 
 _TOKENS = 32
 _LEAST_SIZE = 1 / 64  # over the median. So few tokens may leave a channel smaller than it is.
-_RESULT = "units.npz"
 
 
 def key_units(
@@ -25,16 +23,15 @@ def key_units(
 ) -> list[np.ndarray]:
     """For each layer, a power of two for each channel of the keys: ``[1, kv_heads, 1, size]``."""
 
-    def build(folder: Path) -> None:
+    def measure() -> list[np.ndarray]:
         # RoPE turns a large channel into its partner, and the slowest only far into a text.
         positions = np.linspace(0, graphs.geometry.max_positions - 1, _TOKENS).astype(int)
         layers = sample(np.arange(1, _TOKENS + 1), positions)
-        np.savez(folder / _RESULT, *(units_of(query, key) for query, key in layers))
+        return [units_of(query, key) for query, key in layers]
 
     key = [graphs.folder.name, arithmetic, _TOKENS, _LEAST_SIZE]
-    folder = store.fetch("probes", key, build, label=f"{name}: the sizes of its keys' channels")
-    with np.load(folder / _RESULT) as stored:
-        return list(stored.values())
+    label = f"{name}: the sizes of its keys' channels"
+    return store.remember_arrays("probes", key, measure, label=label)
 
 
 def units_of(query: np.ndarray, key: np.ndarray) -> np.ndarray:

@@ -23,7 +23,6 @@ from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
-_VERDICT = "verdict.json"
 _TRY_AGAIN = "To try again, run python -m pipeline.doctor with the same options."
 _CPU_PREFILL_ROWS = 32
 
@@ -92,32 +91,30 @@ class _Attempt:
     def _compile(self) -> list[Path]:
         """A failure is kept, or "auto" would spend minutes on it at every start."""
         key, config = ["compile", self._compiler.key], self._config
-        if earlier := self._store.find("verdicts", key):
+        if failure := self._store.recall("verdicts", key):
             if config.device == "auto" and config.self_check != "again":
-                failure = json.loads((earlier / _VERDICT).read_bytes())
-                raise DeviceUnavailable(f"{failure.rstrip('.')}. {_TRY_AGAIN}")
-            self._store.remove(earlier)
+                raise DeviceUnavailable(f"{failure.decode().rstrip('.')}. {_TRY_AGAIN}")
+            self._store.forget("verdicts", key)
         try:
             return self._compiler.compile()
         except DeviceUnavailable as error:
-            failure, label = str(error), f"{self._compiler.label}: failed to compile"
-            self._store.fetch("verdicts", key, lambda folder: _write(folder, failure), label=label)
+            label = f"{self._compiler.label}: failed to compile"
+            self._store.remember("verdicts", key, str(error).encode, label=label)
             raise
 
     def _verdict(self, blobs: list[Path]) -> Verdict:
-        def build(folder: Path) -> None:
+        def check() -> bytes:
             log.info("Checking the %s against the CPU (once)...", self._profile.label)
             vocabulary = self._files.text_config["vocab_size"]
             verdict = self_check(self._shapes, vocabulary, self._reference, self._executor)
-            _write(folder, asdict(verdict))
+            return json.dumps(asdict(verdict)).encode()
 
         hashes = [self._store.content_hash(blob) for blob in blobs]
         key = [self._compiler.key, hashes, self._shapes.max_context, LOGIT_TOLERANCE, ROW_TOLERANCE]
-        if self._config.self_check == "again" and (earlier := self._store.find("verdicts", key)):
-            self._store.remove(earlier)
+        if self._config.self_check == "again":
+            self._store.forget("verdicts", key)
         label = f"{self._compiler.label}: self-check"
-        folder = self._store.fetch("verdicts", key, build, label=label)
-        verdict = Verdict(**json.loads((folder / _VERDICT).read_bytes()))
+        verdict = Verdict(**json.loads(self._store.remember("verdicts", key, check, label=label)))
         if verdict.failure:
             raise DeviceUnavailable(
                 f"The {self._profile.label} failed its self-check with {self._files.name}: "
@@ -134,7 +131,3 @@ class _Attempt:
         )
         profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
         return cpu_executor(config, self._store, self._files, profile)
-
-
-def _write(folder: Path, verdict: object) -> None:
-    (folder / _VERDICT).write_text(json.dumps(verdict), encoding="utf-8")

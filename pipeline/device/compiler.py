@@ -64,7 +64,7 @@ class Compiler:
             blob = _blob_file(folder, shape).read_bytes()
             return CORE.import_model(blob, self._profile.device, self._properties(shape, folder))
         except (RuntimeError, FileNotFoundError) as error:
-            self._store.remove(folder)
+            self._store.forget("compiled", self.key)
             raise DamagedBlob(
                 f"The {self._profile.label} cannot load the compiled model for {shape}: "
                 f"{cause_of(error)}"

@@ -16,6 +16,7 @@ from pipeline.device.npu import Npu, as_text, find_npu, npu_profile, runs_on
 from pipeline.device.profile import Profile
 from pipeline.device.self_check import Verdict
 from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
+from pipeline.graph.static import Graphs
 from pipeline.sources import ModelFiles, obtain
 from pipeline.store import Store
 
@@ -49,6 +50,7 @@ def open_model(config: Config, store: Store) -> Opened:
         _check_properties("CPU", own)
         profile = cpu_profile(own)
         files = files or files_for(profile)
+        _check_supported(files, profile, config, store)
         executor = cpu_executor(config, store, files, profile)
         if reason:
             log.info("%s Using the CPU.", reason.rstrip(".") + ".")
@@ -65,9 +67,22 @@ def open_model(config: Config, store: Store) -> Opened:
         return Opened(files, *bring_up(config, store, files, profile))
     except (DeviceUnavailable, UnsupportedModel) as error:
         if config.device == "NPU":
+            if isinstance(error, UnsupportedModel):
+                _check_supported(files, cpu_profile({}), config, store)
             raise
         reason = str(error)
     return on_cpu(reason, files)  # whatever was exported for the NPU runs on the CPU too
+
+
+def _check_supported(files: ModelFiles, cpu: Profile, config: Config, store: Store) -> None:
+    """A new export that not even the CPU can run is of no use, and is removed."""
+    if files.just_exported:
+        try:
+            Graphs.of(files, cpu.form, config.kv, store)
+        except UnsupportedModel as error:
+            traceback.clear_frames(error.__traceback__)  # Windows keeps a file that is mapped
+            store.remove(files.folder)
+            raise
 
 
 def _npu_profile(properties: Properties, max_context: int | None) -> Profile | None:

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import openvino as ov
@@ -22,7 +21,6 @@ from pipeline.store import Store, digest
 # Every other row count must agree with this one, so that no setting changes a reply.
 _REFERENCE_ROWS = 32
 _TRIAL_ROWS = 32  # that differ from each other; some kernels disagree in only one row of twenty
-_RESULT = "rows.json"
 
 
 def exact_shapes(
@@ -31,14 +29,13 @@ def exact_shapes(
     """``shapes`` with only such row counts, and a digest of the arithmetic that they share."""
     wanted = shapes.rows
 
-    def build(folder: Path) -> None:
-        found = _nearest_exact(graphs, weights, profile, wanted)
-        (folder / _RESULT).write_text(json.dumps(found), "utf-8")
+    def probe() -> bytes:
+        return json.dumps(_nearest_exact(graphs, weights, profile, wanted)).encode()
 
     properties = repr(sorted(profile.properties("decode", graphs.geometry).items()))
     key = [graphs.folder.name, profile.target, properties, wanted, _REFERENCE_ROWS, _TRIAL_ROWS]
-    folder = store.fetch("probes", key, build, label=f"{name}: rows that agree on this CPU")
-    found, arithmetic = json.loads((folder / _RESULT).read_bytes())
+    label = f"{name}: rows that agree on this CPU"
+    found, arithmetic = json.loads(store.remember("probes", key, probe, label=label))
     exact = dict(zip(wanted, found, strict=True))
     prefill_rows = tuple(sorted({exact[rows] for rows in shapes.prefill_rows}))
     return replace(

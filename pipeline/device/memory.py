@@ -4,6 +4,8 @@ import ctypes
 import math
 import mmap
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from pipeline.errors import InvalidInput
 from pipeline.graph.static import Graphs
 
 _RUNTIME_BYTES = 500 << 20
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which only version 1 names: the file of a limit, and the line of what is in use.
+_GROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,26 @@ class Memory:
     @classmethod
     def now(cls) -> "Memory":
         system = psutil.virtual_memory()
-        limit = _CONTAINER_LIMIT.read_text("ascii").strip() if _CONTAINER_LIMIT.exists() else ""
-        total = min(system.total, int(limit)) if limit.isdigit() else system.total
-        return cls(total, min(system.available, total))
+        limits = [(system.total, system.available), *_container_limits()]
+        return cls(*map(min, zip(*limits, strict=True)))
+
+    def for_caches(self, graphs: Graphs) -> int:
+        """The bytes that the running KV cache and the kept ones may take together."""
+        return int(0.8 * (self.available - graphs.geometry.weight_bytes - _RUNTIME_BYTES))
+
+
+def _container_limits() -> Iterator[tuple[int, int]]:
+    """The limit of each of Linux's control groups around this process, and what is left of it."""
+    for line in _OWN_GROUPS.read_text("utf-8").splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller not in _GROUP_FILES:
+            continue
+        (limit_file, in_use), group = _GROUP_FILES[controller], Path(name.lstrip("/"))
+        for folder in (_GROUPS / controller / path for path in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # it is hidden from the container, or has no limit
+                limit = int((folder / limit_file).read_bytes())
+                figures = (folder / "memory.stat").read_text("ascii").splitlines()
+                yield limit, limit - int(dict(map(str.split, figures)).get(in_use, 0))
 
 
 def context_limit(
@@ -50,8 +71,8 @@ def context_limit(
         return 1.5 * cache(window) + window * scratch
 
     if wanted is None:
-        spare = memory.available - geometry.weight_bytes - _RUNTIME_BYTES
-        fitting = [window for window in profile.windows if needed(window) <= 0.8 * spare]
+        budget = memory.for_caches(graphs)
+        fitting = [window for window in profile.windows if needed(window) <= budget]
         return min(geometry.max_positions, max(fitting, default=profile.windows[0]) // 256 * 256)
     if wanted > geometry.max_positions:
         raise InvalidInput(

@@ -1,7 +1,7 @@
 """The fixed shapes that a pipeline has."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 
 from pipeline.config import Config
 from pipeline.device.kv_cache import BLOCK_SIZE
@@ -19,6 +19,7 @@ class Shapes:
     windows: tuple[int, ...]  # the numbers of slots that a call can attend over
     max_context: int
     balance: float  # as in the profile's rows
+    cache_budget: float = inf  # bytes, for the running KV cache and the kept ones together
 
     @property
     def rows(self) -> list[int]:
@@ -43,4 +44,6 @@ def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memo
     else:
         top = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
         windows = (*(window for window in profile.windows if window < top), top)
-    return Shapes(decode_rows, prefill_rows, windows, limit, defaults.balance)
+    return Shapes(
+        decode_rows, prefill_rows, windows, limit, defaults.balance, memory.for_caches(graphs)
+    )

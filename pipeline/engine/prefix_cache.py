@@ -7,7 +7,7 @@ _WORTH_KEEPING = 16  # tokens; fewer are as quick to compute again
 
 class PrefixCache:
     def __init__(self, budget_bytes: int) -> None:
-        self._budget = budget_bytes
+        self._budget: float = budget_bytes
         self._kept: list[Snapshot] = []  # least recently used first
 
     def best(self, tokens: list[int], long_rope: bool, beat: int) -> tuple[Snapshot, int] | None:
@@ -32,9 +32,17 @@ class PrefixCache:
             for kept in self._kept
             if len(kept.tokens) - cache.reusable(kept.tokens, kept.long_rope) >= _WORTH_KEEPING
         ]
-        while sum(kept.size for kept in self._kept) + size > self._budget:
-            del self._kept[0]
+        self._drop_down_to(self._budget - size)
         self._kept.append(cache.snapshot())
+
+    def limit(self, budget_bytes: float) -> None:
+        """Lowers the budget, for memory that the running cache has taken."""
+        self._budget = min(self._budget, max(budget_bytes, 0))
+        self._drop_down_to(self._budget)
 
     def clear(self) -> None:
         self._kept = []
+
+    def _drop_down_to(self, size: float) -> None:
+        while sum(kept.size for kept in self._kept) > size:
+            del self._kept[0]

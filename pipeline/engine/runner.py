@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.device.executor import Call, Executor
-from pipeline.device.kv_cache import KVCache, Snapshot
+from pipeline.device.kv_cache import KVCache, Snapshot, cache_bytes
 from pipeline.engine.prefix_cache import PrefixCache
 from pipeline.engine.scheduler import Step
 
@@ -49,6 +49,7 @@ class Runner:
         self._prefix_cache = prefix_cache
         self._is_long = executor.graphs.geometry.is_long
         self._token_ids: Sequence[int] = ()  # of the last call
+        self._widest_window = 0  # the cache keeps that memory
         self.cache = executor.cache_for(executor.shapes.windows[0])
 
     def holds(self, tokens: list[int], count: int) -> bool:
@@ -75,6 +76,10 @@ class Runner:
         self._load(saved, len(saved.tokens))
 
     def run(self, step: Step, token_ids: Sequence[int], length: int, num_logits: int) -> None:
+        if step.window > self._widest_window:
+            self._widest_window, shapes = step.window, self.executor.shapes
+            taken = cache_bytes(self.executor.graphs, step.window, shapes.rows[-1])
+            self._prefix_cache.limit(shapes.cache_budget - taken)
         if self.executor.cache_for(step.window) is not self.cache:
             self._load(self.cache, step.start, step.window)
         self._token_ids = token_ids

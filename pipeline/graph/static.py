@@ -26,7 +26,7 @@ from pipeline.graph.spec import (
     mask_name,
 )
 from pipeline.sources import ModelFiles
-from pipeline.store import Store, digest
+from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,8 @@ class Graphs:
         # Rewriting for call-outs is quicker than hashing the weights would be.
         identify = store.change_stamp if form.call_out else store.content_hash
         ir = [store.content_hash(files.graph), identify(files.weights), files.config]
-        code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))]
-        key = [ir, asdict(form), kv, ov.get_version(), digest(code)]
+        code = store.code_hash(Path(__file__).parent.glob("*.py"))
+        key = [ir, asdict(form), kv, ov.get_version(), code]
         folder = store.fetch("graphs", key, build, label=files.name)
         geometry, *segments = json.loads((folder / "description.json").read_bytes())
         return cls(folder, form, kv, Geometry.from_json(geometry), *segments)

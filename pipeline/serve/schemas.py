@@ -69,10 +69,10 @@ class Body(BaseModel):
 class ChatMessage(Body):
     model_config = ConfigDict(extra="allow")  # the chat template may read any field
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str | Objects | None, _expecting("text or a list of text parts")] = None
     tool_calls: Objects | None = None
-    function_call: Annotated[Object | None, _only({})] = None
+    function_call: Object | None = None
     audio: Annotated[Object | None, _only({})] = None
     images: Annotated[list[Any] | None, _only([])] = None
 

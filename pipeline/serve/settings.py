@@ -7,9 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import psutil
-
 from pipeline import InvalidInput
+from pipeline.api import Memory
 from pipeline.cli import add_model_arguments
 
 KEY_VARIABLE = "PIPELINE_API_KEY"
@@ -77,7 +76,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     add(
         "--spare-cache-mb",
         type=int,
-        default=min(4096, psutil.virtual_memory().total // 8 >> 20),
+        default=min(4096, Memory.now().total // 8 >> 20),
         metavar="MB",
         help="memory for the caches of other recent conversations (default here: %(default)s)",
     )

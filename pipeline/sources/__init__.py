@@ -8,7 +8,6 @@ from pipeline.sources import export, files, hub, ir
 from pipeline.sources.architecture import check_architecture
 from pipeline.sources.checkpoint import Checkpoint
 from pipeline.sources.files import ModelFiles
-from pipeline.sources.tokenizer_ir import find_tokenizer
 from pipeline.store import Store
 
 __all__ = ["WEIGHT_FORMATS", "ModelFiles", "obtain"]
@@ -59,8 +58,9 @@ def _from_hub(
     folder = hub.find_on_disk(hub_id)
     if folder is None:
         if exported := export.find_without_checkpoint(hub_id, weights, int4_groups, store):
-            return _describe(hub_id, exported, store)
+            return _describe(hub_id, exported)
         folder = hub.download(hub_id, vet)
+    hub.complete(hub_id, folder, store)
     return _from_folder(hub_id, hub_id, folder, weights, int4_groups, store)
 
 
@@ -77,12 +77,13 @@ def _from_folder(
     if files.GRAPH not in names:
         checkpoint = Checkpoint.read(origin, folder, store)
         weight_format = checkpoint.choose_format(weights, int4_groups)
-        folder = export.export(name, folder, checkpoint, weight_format, store)
-    elif not ir.is_whole(folder / files.GRAPH):
+        exported, is_new = export.export(name, folder, checkpoint, weight_format, store)
+        return _describe(name, exported, folder, is_new)
+    if not ir.is_whole(folder / files.GRAPH):
         raise ModelUnavailable(
             f"The IR in {folder} is cut short. Get the model again (in a clone: git lfs pull)."
         )
-    return _describe(name, folder, store)
+    return _describe(name, folder)
 
 
 def _check_model(origin: str, folder: Path, names: set[str], weights: str | None) -> None:
@@ -109,17 +110,21 @@ def _check_model(origin: str, folder: Path, names: set[str], weights: str | None
         )
 
 
-def _describe(name: str, folder: Path, store: Store) -> ModelFiles:
+def _describe(
+    name: str, folder: Path, checkpoint: Path | None = None, just_exported: bool = False
+) -> ModelFiles:
     graph, weights = folder / files.GRAPH, folder / files.WEIGHTS
-    tokenizer_folder = find_tokenizer(name, folder, store)
+    generation_configs = (each / files.GENERATION_CONFIG for each in (checkpoint, folder) if each)
     return ModelFiles(
         name=name,
         folder=folder,
         graph=graph,
         weights=weights,
-        tokenizer=tokenizer_folder / files.TOKENIZER,
-        detokenizer=tokenizer_folder / files.DETOKENIZER,
+        tokenizer=folder / files.TOKENIZER,
+        detokenizer=folder / files.DETOKENIZER,
         config=files.read_settings(folder / files.CONFIG),
-        generation_config=files.read_settings(folder / files.GENERATION_CONFIG),
+        generation_config=next(filter(None, map(files.read_settings, generation_configs)), {}),
         stamp=files.stamp_of(graph, weights),
+        checkpoint=checkpoint,
+        just_exported=just_exported,
     )

@@ -21,6 +21,7 @@ _RECURRENT_TYPES = (
     "zamba",
 )
 _RECURRENT_LAYERS = ("conv", "linear_attention", "mamba", "recurrent")
+_ALIBI_TYPES = ("bloom", "mpt")
 _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
 
 
@@ -41,6 +42,10 @@ def _obstacle(config: dict[str, Any]) -> str | None:
         return f"it has recurrent state ({model_type}), which a KV cache cannot hold"
     if "vision_config" in config or "audio_config" in config:
         return f"it is a multimodal model ({model_type})"
+    if model_type == "gpt_oss":
+        return f"it has attention sinks ({model_type})"
+    if model_type in _ALIBI_TYPES or config.get("alibi"):
+        return f"it has a bias on its attention scores, ALiBi ({model_type})"
     if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         return "its attention is not causal"
     classes = [str(name) for name in config.get("architectures") or []]

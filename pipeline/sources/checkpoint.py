@@ -1,6 +1,7 @@
 """What a transformers checkpoint is, and the format in which to export it."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,13 @@ _WIDTH_KEYS = (
 )
 
 
+WeightFormat = tuple[str, int | None]  # the type and, for int4, the size of a group
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     origin: str  # a Hub id or a folder
-    content_hash: str
+    content_hash: str  # of the files that the IR is made from
     parameters: int  # estimated from the size of the files
     widths: list[int]
 
@@ -36,18 +40,17 @@ class Checkpoint:
     def read(cls, origin: str, folder: Path, store: Store) -> "Checkpoint":
         names = files.names_in(folder)
         weights = files.weight_files(folder, names)
-        hashes = {
-            n: store.content_hash(folder / n) for n in files.description_files(names) + weights
-        }
+        ignored = set(files.text_files(names))
+        if names.isdisjoint([files.TOKENIZER_FILE, files.SENTENCEPIECE_FILE]):
+            ignored -= set(files.BPE_FILES)
         config = files.read_settings(folder / files.CONFIG)
         is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
         size = sum((folder / name).stat().st_size for name in weights)
-        return cls(origin, digest(hashes), size // (2 if is_half else 4), _widths(config))
+        return cls(
+            origin, hash_of(folder, store, ignored), size // (2 if is_half else 4), _widths(config)
+        )
 
-    def choose_format(
-        self, weights: str | None, int4_groups: tuple[int, ...]
-    ) -> tuple[str, int | None]:
-        """The weights' type and, for int4, the size of a group."""
+    def choose_format(self, weights: str | None, int4_groups: tuple[int, ...]) -> WeightFormat:
         weights = weights or ("int4" if self.parameters >= INT4_FROM_PARAMETERS else "int8")
         if weights != "int4":
             return weights, None
@@ -60,6 +63,12 @@ class Checkpoint:
             ", ".join(map(str, self.widths)),
         )
         return "int8", None
+
+
+def hash_of(folder: Path, store: Store, ignored: Collection[str] = ()) -> str:
+    names = files.names_in(folder)
+    needed = files.description_files(names) + files.weight_files(folder, names)
+    return digest({n: store.content_hash(folder / n) for n in needed if n not in ignored})
 
 
 def _widths(config: dict[str, Any]) -> list[int]:

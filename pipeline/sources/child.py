@@ -1,11 +1,10 @@
-"""Runs a conversion in a child process, which gives torch's gigabytes back when it ends."""
+"""Runs an export in a child process, which gives torch's gigabytes back when it ends."""
 
 import json
 import logging
 import os
 import sys
 import textwrap
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,11 +24,9 @@ def can_run() -> bool:
     return all(find_spec(package) for package in ("optimum", "nncf", "torch", "transformers"))
 
 
-def run(
-    name: str, job: Callable[..., None], source: Path, output: Path, *settings: str | int | None
-) -> None:
+def run(name: str, source: Path, output: Path, weights: str, group: int | None) -> None:
     """The child shows its progress on standard error, and reports a failure on standard output."""
-    request = json.dumps([job.__name__, str(source), str(output), *settings])
+    request = json.dumps([str(source), str(output), weights, group])
     with child_process(main, request, _ENVIRONMENT) as process:
         report, _ = process.communicate()
     if process.returncode == 0:
@@ -49,11 +46,11 @@ def run(
 
 
 def main(request: str, report: int) -> None:
-    job, source, output, *settings = json.loads(request)
+    source, output, weights, group = json.loads(request)
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
         _quieten_tools()
-        getattr(conversion, job)(Path(source), Path(output), *settings)
+        conversion.convert_model(Path(source), Path(output), weights, group)
     except Exception as error:
         while isinstance(error.__cause__, Exception):
             error = error.__cause__

@@ -2,9 +2,11 @@
 
 import gc
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from pipeline.sources.files import DETOKENIZER, GRAPH, TOKENIZER
+from pipeline.sources.files import DETOKENIZER, GRAPH, TOKENIZER, TOKENIZER_FILE, copy_text_files
+from pipeline.sources.tokenizer_file import read_tokenizer
 
 
 def convert_model(checkpoint: Path, output: Path, weights: str, group: int | None = None) -> None:
@@ -12,6 +14,7 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig, OVWeightQuantizationConfig
 
+    tokenizer = read_tokenizer(checkpoint)  # first, so that a bad one costs no export
     quantised = weights in ("int4", "int8")
     # Told that quantisation follows, the exporter leaves 16-bit weights so: half the memory.
     settings = (
@@ -29,7 +32,10 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
         trust_remote_code=False,
         model_loading_kwargs={"weights_only": True},
     )
-    convert_tokenizer(checkpoint, output)
+    copy_text_files(checkpoint, output)
+    if tokenizer and not (output / TOKENIZER_FILE).exists():
+        tokenizer.save(str(output / TOKENIZER_FILE))
+    convert_tokenizer(output)
     if quantised:
         staging = output / "quantised"
         _quantise(output / GRAPH, staging / GRAPH, group if weights == "int4" else None)
@@ -39,18 +45,19 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
         shutil.rmtree(staging)
 
 
-def convert_tokenizer(source: Path, output: Path) -> None:
+def convert_tokenizer(folder: Path) -> None:
+    """Adds the IRs of the folder's tokenizer.json, if openvino-tokenizers knows its steps."""
     import openvino
     import openvino_tokenizers
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast  # AutoTokenizer replaces the file's steps
 
-    tokenizer = AutoTokenizer.from_pretrained(
-        source, local_files_only=True, trust_remote_code=False
-    )
-    tokenizer.padding_side = "left"  # as optimum-intel does, so that other runtimes can use it too
-    pair = openvino_tokenizers.convert_tokenizer(tokenizer, with_detokenizer=True)
-    for model, name in zip(pair, (TOKENIZER, DETOKENIZER), strict=True):
-        openvino.save_model(model, output / name)
+    pair: tuple[openvino.Model, ...] = ()
+    with suppress(Exception):  # the converter can fail in any way, and the file itself then serves
+        # On the left as in optimum-intel, so that other runtimes can use it too.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")
+        pair = openvino_tokenizers.convert_tokenizer(tokenizer, with_detokenizer=True)
+    for model, name in zip(pair, (TOKENIZER, DETOKENIZER), strict=False):
+        openvino.save_model(model, folder / name)
 
 
 def _quantise(graph: Path, target: Path, int4_group: int | None) -> None:

@@ -2,23 +2,26 @@
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import MissingExtra, UnsupportedModel
-from pipeline.sources import child, conversion, files
-from pipeline.sources.checkpoint import Checkpoint
+from pipeline.errors import MissingExtra, PipelineError, StorageError, UnsupportedModel
+from pipeline.sources import child, files, hub
+from pipeline.sources.checkpoint import Checkpoint, WeightFormat, hash_of
 from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
-# Raise it when older exports must not be used. The tools' versions are not in the key, because an
-# export stays valid when they are upgraded or uninstalled.
-_FORMAT = 1
+# Raise it when older exports must not be used as they are. The tools' versions are not in the key,
+# because an export stays valid when they are upgraded or uninstalled.
+_FORMAT = 2
+# Its key has the text files too, and its copies of them are as transformers has rewritten them.
+_FIRST_FORMAT = 1
 _RECORD = "checkpoint.json"
 
 
@@ -39,51 +42,102 @@ def check_exportable(name: str, config: dict[str, Any]) -> None:
 
 
 def export(
-    name: str,
-    folder: Path,
-    checkpoint: Checkpoint,
-    weight_format: tuple[str, int | None],
-    store: Store,
-) -> Path:
-    weights, group = weight_format
-    label = f"{name}, {weights}" + (f" in groups of {group}" if group else "")
+    name: str, folder: Path, checkpoint: Checkpoint, weight_format: WeightFormat, store: Store
+) -> tuple[Path, bool]:
+    """The export's folder, and whether it has just been made."""
+    key, label = _key(checkpoint, weight_format), _label(name, weight_format)
+    if found := store.find("exports", key):
+        return found, False
+    as_first = replace(checkpoint, content_hash=hash_of(folder, store))
+    # One that was upgraded without its checkpoint has kept its hash.
+    for version in (_FIRST_FORMAT, _FORMAT):
+        if first := store.find("exports", _key(as_first, weight_format, version)):
+            return _upgrade(first, folder, checkpoint, key, label, store), False
+    made = []
 
     def build(output: Path) -> None:
         check_exportable(name, files.read_settings(folder / files.CONFIG))
         log.info("Exporting %s. This happens once, and can take minutes...", label)
-        child.run(name, conversion.convert_model, folder, output, weights, group)
-        if (folder / files.GENERATION_CONFIG).is_file():  # the exporter drops what it dislikes
-            shutil.copyfile(folder / files.GENERATION_CONFIG, output / files.GENERATION_CONFIG)
-        (output / _RECORD).write_text(json.dumps(asdict(checkpoint)), encoding="utf-8")
-        for earlier, source in _exports_from(checkpoint.origin, store):
-            if source.content_hash != checkpoint.content_hash:
-                store.remove(earlier)  # the checkpoint has been replaced
+        child.run(name, folder, output, *weight_format)
+        _write_record(checkpoint, output)
+        made.append(output)
+        current = (checkpoint.content_hash, as_first.content_hash)
+        if any(each.content_hash not in current for each in _checkpoints(checkpoint.origin, store)):
+            log.info(
+                "Exports of earlier weights of %s stay. See: python -m pipeline.doctor --list", name
+            )
 
-    return store.fetch("exports", _key(checkpoint, weight_format), build, label=label)
+    return store.fetch("exports", key, build, label=label), bool(made)
 
 
 def find_without_checkpoint(
-    origin: str, weights: str | None, int4_groups: tuple[int, ...], store: Store
+    hub_id: str, weights: str | None, int4_groups: tuple[int, ...], store: Store
 ) -> Path | None:
-    """An export whose download has since been deleted to save space."""
-    for _, checkpoint in _exports_from(origin, store):
+    """The last used export of a download that has since been deleted to save space."""
+    for checkpoint in _checkpoints(hub_id, store):
         weight_format = checkpoint.choose_format(weights, int4_groups)
-        return store.find("exports", _key(checkpoint, weight_format))
+        key = _key(checkpoint, weight_format)
+        if found := store.find("exports", key):
+            return found
+        if first := store.find("exports", _key(checkpoint, weight_format, _FIRST_FORMAT)):
+            try:
+                text_folder = hub.download(hub_id, with_weights=False)
+            except PipelineError:
+                return first  # most have the right tokenizer, and one that loses text is refused
+            label = _label(hub_id, weight_format)
+            return _upgrade(first, text_folder, checkpoint, key, label, store)
     return None
 
 
-def _key(checkpoint: Checkpoint, weight_format: tuple[str, int | None]) -> object:
-    return [_FORMAT, checkpoint.content_hash, weight_format]
+def _upgrade(
+    first: Path, text_folder: Path, checkpoint: Checkpoint, key: object, label: str, store: Store
+) -> Path:
+    """Gives an export of the first format the checkpoint's own text files."""
+
+    def link(source: str, target: str) -> None:
+        if Path(source).name != files.WEIGHTS:
+            shutil.copyfile(source, target)
+            return
+        try:
+            os.link(source, target)
+        except OSError:  # FAT has no links
+            shutil.copyfile(source, target)
+
+    def build(output: Path) -> None:
+        shutil.copytree(first, output, copy_function=link, dirs_exist_ok=True)
+        files.copy_text_files(text_folder, output)
+        _write_record(checkpoint, output)
+
+    try:
+        upgraded = store.fetch("exports", key, build, label=label)
+    except StorageError:
+        return first
+    store.remove(first)
+    return upgraded
 
 
-def _exports_from(origin: str, store: Store) -> Iterator[tuple[Path, Checkpoint]]:
-    for entry in store.entries():
+def _key(checkpoint: Checkpoint, weight_format: WeightFormat, version: int = _FORMAT) -> object:
+    return [version, checkpoint.content_hash, weight_format]
+
+
+def _label(name: str, weight_format: WeightFormat) -> str:
+    weights, group = weight_format
+    return f"{name}, {weights}" + (f" in groups of {group}" if group else "")
+
+
+def _write_record(checkpoint: Checkpoint, output: Path) -> None:
+    (output / _RECORD).write_text(json.dumps(asdict(checkpoint)), encoding="utf-8")
+
+
+def _checkpoints(origin: str, store: Store) -> Iterator[Checkpoint]:
+    """The states of ``origin`` that have been exported, the last used first."""
+    for entry in reversed(store.entries()):
         try:
             checkpoint = Checkpoint(**json.loads((entry.path / _RECORD).read_bytes()))
         except (OSError, ValueError):  # another kind of entry, or a damaged one
             continue
         if checkpoint.origin == origin:
-            yield entry.path, checkpoint
+            yield checkpoint
 
 
 def _is_built_in(model_type: str) -> bool:

@@ -2,9 +2,10 @@
 
 import json
 import re
+import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,21 @@ TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SENTENCEPIECE_FILE = "tokenizer.model"
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Only the exporter reads these, and writes a tokenizer.json from them.
+BPE_FILES = ("vocab.json", "merges.txt")
+VOCABULARIES = (TOKENIZER_FILE, SENTENCEPIECE_FILE, BPE_FILES[0])
+TOKENIZER_SETTINGS = ("added_tokens.json", "special_tokens_map.json", TOKENIZER_CONFIG)
+TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOKENIZER_SOURCES = (
-    *VOCABULARIES,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    TOKENIZER_FILE,
+    SENTENCEPIECE_FILE,
+    *BPE_FILES,
+    *TOKENIZER_SETTINGS,
+    *TEMPLATES,
 )
 # In order of preference. transformers reads the last two with torch's tensors-only loader.
 _CHECKPOINT_WEIGHTS = (
@@ -49,14 +55,21 @@ def stamp_of(*files: Path) -> Stamp:
 @dataclass(frozen=True)
 class ModelFiles:
     name: str  # the Hub id, or the name of the user's folder
-    folder: Path  # holds tokenizer_config.json, chat_template.jinja and the like
+    folder: Path  # of the IR
     graph: Path
     weights: Path
-    tokenizer: Path
+    tokenizer: Path  # this IR and the next need not exist
     detokenizer: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
     stamp: Stamp = ()  # of the graph and the weights, as they were found
+    checkpoint: Path | None = None  # what the IR was exported from, if that is on disk
+    just_exported: bool = field(default=False, compare=False)
+
+    @property
+    def text_folder(self) -> Path:
+        """Holds the tokenizer's own files, its settings and the chat template."""
+        return self.checkpoint or self.folder
 
     def fingerprint(self, store: Store) -> str | None:
         """Of the content of the graph and the weights, or None if they have since changed."""
@@ -91,16 +104,36 @@ def names_in(folder: Path) -> set[str]:
     return {file.relative_to(folder).as_posix() for file in files if file.is_file()}
 
 
+def text_files(names: Collection[str]) -> list[str]:
+    """Those of ``names`` that say how text is read and written, and so do not affect the IR."""
+    wanted = [
+        GENERATION_CONFIG,
+        *TOKENIZER_SOURCES,
+        *sorted(filter(_NAMED_TEMPLATE.fullmatch, names)),
+    ]
+    return [name for name in wanted if name in names]
+
+
 def description_files(names: Collection[str]) -> list[str]:
     """Those of ``names`` that are needed, other than the weights."""
-    wanted = [CONFIG, GENERATION_CONFIG, *TOKENIZER_SOURCES]
+    wanted = [CONFIG, *text_files(names)]
     if GRAPH in names:
         graphs = (TOKENIZER, DETOKENIZER)
         wanted += [GRAPH, *graphs, *(graph.replace(".xml", ".bin") for graph in graphs)]
     elif (first := _preferred_weights(names)) and first.endswith(".json"):
         wanted.append(first)
-    wanted += sorted(name for name in names if _NAMED_TEMPLATE.fullmatch(name))
     return [name for name in wanted if name in names]
+
+
+def copy_text_files(checkpoint: Path, export: Path) -> None:
+    """As they are. transformers would save them with its own steps in place of the file's."""
+    names = text_files(names_in(checkpoint))
+    if TOKENIZER_FILE in names or SENTENCEPIECE_FILE in names:
+        for name in set(text_files(names_in(export))) - {GENERATION_CONFIG}:
+            (export / name).unlink()
+    for name in names:
+        (export / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint / name, export / name)
 
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:

@@ -1,14 +1,16 @@
 """Models on the Hugging Face Hub. They are kept in its cache, which other tools share."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.errors import ModelUnavailable, PipelineError, StorageError
 from pipeline.sources import files
-from pipeline.store import is_disk_full
+from pipeline.store import Store, is_disk_full
 
 log = logging.getLogger(__name__)
 
@@ -34,37 +36,91 @@ def find_on_disk(hub_id: str) -> Path | None:
     return folder if weights and has_tokenizer and names >= {files.CONFIG, *weights} else None
 
 
-def download(hub_id: str, vet: Callable[[Path, set[str]], None] = lambda *_: None) -> Path:
+def download(
+    hub_id: str,
+    vet: Callable[[Path, set[str]], None] = lambda *_: None,
+    *,
+    with_weights: bool = True,
+) -> Path:
     """Fetch what is needed. ``vet(folder, names)`` may refuse the model before its weights come.
 
     The weights come last, so a folder that has them all is complete.
     """
-    import httpx
-    from huggingface_hub import hf_hub_download, model_info
-
-    def fetch(name: str, commit: str | None = None) -> Path:
-        return Path(hf_hub_download(hub_id, name, revision=commit, cache_dir=_cache_folder()))
-
-    try:
-        listing = model_info(hub_id, timeout=_LISTING_SECONDS).siblings or []
-        names = {file.rfilename for file in listing}
+    with _explaining(hub_id):
+        names = _listing(hub_id)
         if files.CONFIG not in names:
             raise ModelUnavailable(
                 f"{hub_id} has no {files.CONFIG}. Choose a transformers checkpoint or an OpenVINO "
                 "IR; GGUF files and adapters do not run here."
             )
-        folder = fetch(files.CONFIG).parent  # named after the commit, which the rest must share
+        folder = _fetch(hub_id, files.CONFIG).parent  # named after the commit
         for name in files.description_files(names):
-            fetch(name, folder.name)
+            _fetch(hub_id, name, folder.name)
         vet(folder, names)
-        log.info("Downloading %s...", hub_id)
-        for name in files.weight_files(folder, names):
-            fetch(name, folder.name)
+        if with_weights:
+            log.info("Downloading %s...", hub_id)
+            for name in files.weight_files(folder, names):
+                _fetch(hub_id, name, folder.name)
+    return folder
+
+
+def complete(hub_id: str, folder: Path, store: Store) -> None:
+    """Fetches the text files that another tool's download has left out."""
+    if not _may_lack_files(folder):
+        return
+
+    def ask() -> bytes:
+        return json.dumps(sorted(_listing(hub_id, folder.name))).encode()
+
+    try:  # kept, so that a model that never had a template needs no network
+        label = f"{hub_id}: the names of its files"
+        names = json.loads(store.remember("listings", [hub_id, folder.name], ask, label=label))
+    except ModelUnavailable:
+        log.warning(
+            "The download of %s may lack its chat template or settings, and the Hub cannot be "
+            "asked for them now.",
+            hub_id,
+        )
+        return
+    for name in sorted(set(files.text_files(names)) - files.names_in(folder)):
+        with _explaining(hub_id):
+            _fetch(hub_id, name, folder.name)
+
+
+def _may_lack_files(folder: Path) -> bool:
+    names, settings = files.names_in(folder), files.read_settings(folder / files.TOKENIZER_CONFIG)
+    has_template = "chat_template" in settings or not names.isdisjoint(files.TEMPLATES)
+    return not (
+        settings and has_template and names >= {files.TOKENIZER_FILE, files.GENERATION_CONFIG}
+    )
+
+
+def _listing(hub_id: str, commit: str | None = None) -> set[str]:
+    from huggingface_hub import model_info
+
+    with _explaining(hub_id):
+        info = model_info(hub_id, timeout=_LISTING_SECONDS)
+        if commit and commit != info.sha:
+            info = model_info(hub_id, revision=commit, timeout=_LISTING_SECONDS)
+    return {file.rfilename for file in info.siblings or []}
+
+
+def _fetch(hub_id: str, name: str, commit: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(hub_id, name, revision=commit, cache_dir=_cache_folder()))
+
+
+@contextmanager
+def _explaining(hub_id: str) -> Iterator[None]:
+    import httpx
+
+    try:
+        yield
     except PipelineError:
         raise
     except (OSError, RuntimeError, ValueError, httpx.HTTPError) as error:
         raise _explain(hub_id, error) from error
-    return folder
 
 
 def _explain(hub_id: str, error: Exception) -> PipelineError:

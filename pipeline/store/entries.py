@@ -1,23 +1,29 @@
 """Finding, building, listing and evicting the cache's entries."""
 
+import io
 import logging
 import math
 import os
 import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import platformdirs
 
-from pipeline.errors import InvalidInput
+from pipeline.errors import InvalidInput, StorageError
 from pipeline.store.failures import explaining_failures
-from pipeline.store.hashes import digest, quick_stamp, remembered_hash
-from pipeline.store.manifest import MANIFEST, file_sizes, is_whole, read_manifest, seal
+from pipeline.store.hashes import code_hash, digest, quick_stamp, remembered_hash
+from pipeline.store.leases import Lease, unleased
+from pipeline.store.manifest import MANIFEST, file_sizes, read_manifest, seal
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -25,8 +31,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT_GB = 20
-# Making these again takes minutes and packages that may be gone, so only the user removes them.
-KEPT_KINDS = frozenset({"exports"})
+# Making these again takes the network, or packages that may be gone. Only the user removes them.
+KEPT_KINDS = frozenset({"exports", "listings"})
+# Too slow to make at every start, so a cache that cannot take them is an error.
+_SLOW_KINDS = frozenset({"exports", "compiled"})
+_VALUE = "value"
+
+Build = Callable[[Path], None]
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,10 @@ class Entry:
 
 
 class Store:
-    """Entries live in ``root/kind/digest``, beside the hidden folders for locks and builds."""
+    """Entries live in ``root/kind/digest``, beside the hidden folders for locks and builds.
+
+    No process evicts a folder that a store has handed out, until that store is released or gone.
+    """
 
     def __init__(self, root: str | Path | None = None) -> None:
         if not isinstance(root, str | os.PathLike | None):
@@ -51,78 +65,138 @@ class Store:
         except RuntimeError as error:  # such as ~cache, for ~/cache
             raise InvalidInput(f"Cannot find the home folder in the cache path {root}.") from error
         self.limit_bytes = _limit_bytes()
-        self._in_use: set[Path] = set()  # the caller may read these at any time
+        self._memos = self.root / ".hashes"
+        self._leases: dict[Path, Lease] = {}
 
     def find(self, kind: str, key: object) -> Path | None:
-        """The folder for ``key`` if it is there and whole."""
+        """The folder for ``key`` if it is there and undamaged."""
         folder = self.root / kind / digest(key)
-        if not is_whole(folder):
+        try:
+            lease = Lease(folder / MANIFEST)
+        except OSError:
+            return None
+        manifest = read_manifest(folder)
+        if manifest is None or not manifest.describes(folder, self.content_hash):
             return None
         with suppress(OSError):  # a read-only cache still serves what it has
             now = time.time_ns()
             os.utime(folder / MANIFEST, ns=(now, now))
-        self._in_use.add(folder)
+        self._leases[folder] = lease
         return folder
 
-    def fetch(self, kind: str, key: object, build: Callable[[Path], None], *, label: str) -> Path:
+    def fetch(self, kind: str, key: object, build: Build, *, label: str) -> Path:
         """The folder for the JSON-able ``key``, which ``build(empty_folder)`` fills if need be."""
+        try:
+            return self._fetch(kind, key, build, label)
+        except StorageError as error:
+            if kind not in _SLOW_KINDS:
+                with suppress(StorageError, OSError):
+                    folder = self._temporary._fetch(kind, key, build, label)
+                    log.info("%s Using a temporary folder for now.", error)
+                    return folder
+            raise
+
+    def remember(self, kind: str, key: object, make: Callable[[], bytes], *, label: str) -> bytes:
+        """A small result, which is kept if the cache can take it."""
+        make_once = cache(make)
+
+        def build(folder: Path) -> None:
+            (folder / _VALUE).write_bytes(make_once())
+
+        try:
+            return (self._fetch(kind, key, build, label) / _VALUE).read_bytes()
+        except (StorageError, OSError):
+            return make_once()
+
+    def remember_arrays(
+        self, kind: str, key: object, make: Callable[[], Iterable[np.ndarray]], *, label: str
+    ) -> list[np.ndarray]:
+        def packed() -> bytes:
+            np.savez(buffer := io.BytesIO(), *make())
+            return buffer.getvalue()
+
+        return list(np.load(io.BytesIO(self.remember(kind, key, packed, label=label))).values())
+
+    def recall(self, kind: str, key: object) -> bytes | None:
+        """What ``remember`` has kept."""
+        folder = self.find(kind, key)
+        return (folder / _VALUE).read_bytes() if folder else None
+
+    def forget(self, kind: str, key: object) -> None:
+        """Removes an entry that is wrong, whoever uses it."""
+        self.remove(self.root / kind / digest(key), even_in_use=True)
+
+    def release(self) -> None:
+        """The caller no longer reads any folder that it was given."""
+        self._leases.clear()
+
+    def entries(self) -> list[Entry]:
+        """Every entry, least recently used first."""
+        found = []
+        for file in self.root.glob(f"[!.]*/*/{MANIFEST}"):
+            folder = file.parent
+            with suppress(OSError):  # another process has just removed it
+                manifest = read_manifest(folder)
+                label = manifest.label if manifest else "damaged entry"
+                size = sum(file_sizes(folder).values())
+                found.append(Entry(folder, folder.parent.name, label, size, file.stat().st_mtime))
+        return sorted(found, key=lambda entry: entry.last_used)
+
+    def remove(self, folder: Path, *, even_in_use: bool = False) -> bool:
+        """Deletes an entry, and says whether it is gone. One that is not stays whole."""
+        if folder.resolve().parent.parent != self.root.resolve():
+            raise InvalidInput(f"{folder} is not an entry of the cache in {self.root}.")
+        self._leases.pop(folder, None)
+        doomed = self._scratch(folder.name)
+        with suppress(OSError), nullcontext() if even_in_use else unleased(folder / MANIFEST):
+            doomed.parent.mkdir(exist_ok=True)
+            folder.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)  # a later sweep takes what is left
+        return not folder.exists()
+
+    def content_hash(self, file: Path) -> str:
+        """SHA-256 of a file. A large one is read only if it has changed, and once a week."""
+        return remembered_hash(file, self._memos)
+
+    def change_stamp(self, file: Path) -> str:
+        """Tells the states of one file apart, and is quick however large the file is."""
+        return quick_stamp(file, self._memos)
+
+    def code_hash(self, files: Iterable[Path]) -> str:
+        """For the key of what these Python sources make."""
+        return code_hash(files, self._memos)
+
+    @cached_property
+    def _temporary(self) -> "Store":
+        store = Store(tempfile.mkdtemp(prefix="static-llm-pipeline-"))
+        weakref.finalize(self, shutil.rmtree, store.root, ignore_errors=True)
+        return store
+
+    def _fetch(self, kind: str, key: object, build: Build, label: str) -> Path:
         if found := self.find(kind, key):
             return found
         folder = self.root / kind / digest(key)
         with explaining_failures(self.root), self._locked(folder.name, waiting_for=label):
             if found := self.find(kind, key):
                 return found
+            if folder.exists():
+                log.info("A cached file is damaged (%s). Making it again...", label)
             self._sweep(own=folder.name)
             self._build(folder, build, label)
-            self._in_use.add(folder)
             self._evict()
         return folder
 
-    def entries(self) -> list[Entry]:
-        """Every entry, least recently used first."""
-        found = []
-        for manifest in self.root.glob(f"[!.]*/*/{MANIFEST}"):
-            folder = manifest.parent
-            with suppress(OSError):  # another process has just removed it
-                label, _ = read_manifest(folder) or ("damaged entry", {})
-                size = sum(file_sizes(folder).values())
-                last_used = manifest.stat().st_mtime
-                found.append(Entry(folder, folder.parent.name, label, size, last_used))
-        return sorted(found, key=lambda entry: entry.last_used)
-
-    def remove(self, folder: Path) -> None:
-        """Delete an entry. Windows refuses while a file is mapped; the entry then stays whole."""
-        if folder.resolve().parent.parent != self.root.resolve():
-            raise InvalidInput(f"{folder} is not an entry of the cache in {self.root}.")
-        doomed = self._scratch(folder.name)
-        try:
-            doomed.parent.mkdir(exist_ok=True)
-            folder.rename(doomed)
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            log.info("Cannot remove %s, which may be in use: %s", folder, error.strerror)
-            return
-        shutil.rmtree(doomed, ignore_errors=True)  # a later sweep takes what is left
-
-    def content_hash(self, file: Path) -> str:
-        """SHA-256 of a file, which is read in full only if it has changed since the last time."""
-        return remembered_hash(file, memos=self.root / ".hashes")
-
-    def change_stamp(self, file: Path) -> str:
-        """Tells the states of one file apart, and is quick however large the file is."""
-        return quick_stamp(file, memos=self.root / ".hashes")
-
-    def _build(self, folder: Path, build: Callable[[Path], None], label: str) -> None:
+    def _build(self, folder: Path, build: Build, label: str) -> None:
         scratch = self._scratch(folder.name)
         scratch.mkdir(parents=True)
         try:
             with explaining_failures(self.root):  # now, while a full disk is still full
                 build(scratch)
-                seal(scratch, label)
+                seal(scratch, label, self.content_hash)
             folder.parent.mkdir(exist_ok=True)
-            self.remove(folder)
+            self.remove(folder, even_in_use=True)
             scratch.rename(folder)
+            self._leases[folder] = Lease(folder / MANIFEST)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -145,9 +219,10 @@ class Store:
         for entry in derived:
             if excess <= 0:
                 return
-            if entry.path not in self._in_use:
-                self.remove(entry.path)
-                excess -= 0 if entry.path.exists() else entry.size
+            if entry.path not in self._leases:
+                # Its builder's lock covers the moment between an entry's arrival and its lease.
+                with suppress(TimeoutError), self._lock(entry.path.name).acquire(blocking=False):
+                    excess -= entry.size if self.remove(entry.path) else 0
 
     def _lock(self, name: str) -> "BaseFileLock":
         from filelock import FileLock  # slow to import, and a warm start takes no lock

@@ -15,6 +15,17 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+def cause_of(problem: str) -> str:
+    """The rest of llguidance's message quotes the grammar, which the user never saw."""
+    first, *rest = problem.strip().splitlines()
+    details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
+    return "".join([first.rpartition("JSON schema: ")[2], *details[:1]])[:300].rstrip(":.")
+
+
+def refusal(name: str, problem: str) -> InvalidInput:
+    return InvalidInput(f"Cannot enforce {name}: {cause_of(problem)}. Change or remove that.")
+
+
 class Grammar:
     """Where one reply stands in its grammar."""
 
@@ -55,10 +66,7 @@ class Grammar:
     def _check(self, *warnings: str) -> None:
         problems = (self._matcher.get_error(),) if self._matcher.is_error() else warnings
         if problems:
-            # The rest of llguidance's message quotes the grammar, which the user never saw.
-            cause = problems[0].strip().splitlines()[0].rpartition("JSON schema: ")[2]
-            cause = cause[:300].rstrip(":")
-            raise InvalidInput(f"Cannot enforce {self._name}: {cause}. Change or remove that.")
+            raise refusal(self._name, problems[0])
 
 
 class GrammarCompiler:

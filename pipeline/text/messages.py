@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pipeline.errors import InvalidInput
@@ -16,24 +17,10 @@ _COMMON_ROLES = ("system", "user", "assistant", "tool")
 def normalise(messages: object, template_source: str) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidInput("A chat needs a list of at least one message.")
-    normalised = []
-    for index, message in enumerate(messages):
-        where = f"messages[{index}]"
-        if not isinstance(message, Mapping):
-            raise InvalidInput(f'{where} must look like {{"role": "user", "content": "Hello"}}.')
-        # Templates ask whether a key is there, and clients send null for one that is not.
-        fields = {key: value for key, value in message.items() if value is not None}
-        fields["role"] = _role(fields.get("role"), template_source, where)
-        if calls := fields.pop("tool_calls", None):
-            if not isinstance(calls, list | tuple):
-                raise InvalidInput(f"{where}.tool_calls must be a list.")
-            fields["tool_calls"] = [_tool_call(call, where) for call in calls]
-        default = "" if fields["role"] == "assistant" else None
-        fields["content"] = _content(fields.get("content", default), where)
-        if not isinstance(fields.get("reasoning_content", ""), str):
-            raise InvalidInput(f"{where}.reasoning_content must be text.")
-        normalised.append(fields)
-    return normalised
+    return [
+        _message(message, template_source, f"messages[{index}]")
+        for index, message in enumerate(messages)
+    ]
 
 
 def checked_copy(value: Any) -> Any:
@@ -71,8 +58,30 @@ def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any
     )
 
 
+def _message(message: object, template_source: str, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InvalidInput(f'{where} must look like {{"role": "user", "content": "Hello"}}.')
+    # Templates ask whether a key is there, and clients send null for one that is not.
+    fields = {key: value for key, value in message.items() if value is not None}
+    may_be_silent = fields.get("role") in ("assistant", "function")
+    fields["role"] = _role(fields.get("role"), template_source, where)
+    calls, older_call = fields.pop("tool_calls", ()), fields.pop("function_call", None)
+    if calls and not isinstance(calls, list | tuple):
+        raise InvalidInput(f"{where}.tool_calls must be a list.")
+    if calls := [*(calls or ()), *filter(None, [older_call])]:
+        fields["tool_calls"] = [_tool_call(call, where) for call in calls]
+    for name in ("reasoning_content", "refusal"):
+        if not isinstance(fields.get(name, ""), str):
+            raise InvalidInput(f"{where}.{name} must be text.")
+    content = _content(fields.get("content", "" if may_be_silent else None), where)
+    fields["content"] = "\n".join(filter(None, (content, fields.pop("refusal", ""))))
+    return fields
+
+
 def _role(role: object, template_source: str, where: str) -> str:
     """Many templates skip a message whose role they do not know, so that is refused here."""
+    if role == "function":  # the older name
+        return "tool"
     if isinstance(role, str) and role.isidentifier():
         if role in _COMMON_ROLES or any(f"{q}{role}{q}" in template_source for q in "'\""):
             return role
@@ -89,37 +98,41 @@ def _content(content: object, where: str) -> str:
     texts = []
     for part in content:
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
                 raise InvalidInput(
                     f"{where}.content has a part that is not text. The model reads only parts "
                     'like {"type": "text", "text": "Hello"}.'
                 )
-    return "".join(texts)
+    return "\n".join(texts)
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str()}}:
-            return {**call, "function": _tool_call(call["function"], where)}
+        case {"function": {"name": str()} as function}:
+            arguments = _arguments(function.get("arguments"), where)
+            return {**call, "type": "function", "function": {**function, "arguments": arguments}}
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            function = {"name": name, "arguments": {"input": text}}
+            return _tool_call({"id": call.get("id"), "function": function}, where)
         case {"name": str()}:
-            return {**call, "arguments": _arguments(call.get("arguments"), where)}
+            return _tool_call({"function": call}, where)
     raise InvalidInput(
         f'Each of {where}.tool_calls must hold {{"function": {{"name": ..., "arguments": ...}}}}.'
     )
 
 
-def _arguments(arguments: object, where: str) -> object:
+def _arguments(arguments: object, where: str) -> dict[str, Any] | str:
     """Templates write arguments as JSON themselves, and would quote a string a second time."""
     if isinstance(arguments, Mapping):
-        return arguments
-    if arguments is None or arguments == "":
+        return dict(arguments)
+    if arguments in (None, "", "null"):
         return {}
     if not isinstance(arguments, str):
         raise InvalidInput(f"The arguments in {where}.tool_calls must be a JSON object.")
     check_length(len(arguments))
-    try:
-        return json.loads(arguments)
-    except (ValueError, RecursionError):
-        return arguments  # a call that the token limit cut short is still part of the history
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return parsed
+    return arguments  # a call that the token limit cut short is still part of the history

@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
-from pipeline.text.schema import schema_rule
+from pipeline.text.schema import Schema, rule_of
 from pipeline.text.thinking import CLOSE, OPEN, Thinking
 from pipeline.text.tools import ToolUse
 
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
-
 
 def reply_grammar(
-    json_schema: Mapping[str, Any] | None, tools: ToolUse | None, thinking: Thinking
+    json_schema: Schema | None,
+    tools: ToolUse | None,
+    arguments: Mapping[str, Schema],
+    thinking: Thinking,
 ) -> str:
-    """In llguidance's dialect of Lark. Needs a schema, tools or both."""
+    """In llguidance's dialect of Lark. Needs a schema, tools or both.
+
+    A tool that has no schema in ``arguments`` takes any object.
+    """
     thought = {
         Thinking.POSSIBLE: f"({_literal(OPEN)} thought GAP?)?",
         Thinking.OPEN: "thought GAP?",
@@ -27,11 +30,11 @@ def reply_grammar(
         "GAP": r"/\n{1,2}/",
     }
     if json_schema is not None:
-        rules["value"] = schema_rule(json_schema, "json_schema")
+        rules["value"] = json_schema.rule
     if tools is None:
         rules["answer"] = "value"
     else:
-        rules |= _call_rules(tools)
+        rules |= _call_rules(tools, arguments)
         opener = _literal(tools.format.opener)
         if tools.required:
             rules["answer"] = f"{opener} calls"
@@ -42,26 +45,18 @@ def reply_grammar(
     return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 
-def _call_rules(tools: ToolUse) -> dict[str, str]:
+def _call_rules(tools: ToolUse, schemas: Mapping[str, Schema]) -> dict[str, str]:
     form = tools.format
     rules = {}
-    for index, (name, function) in enumerate(tools.functions.items()):
+    for index, name in enumerate(tools.functions):
         # Cut as JSON is: the lexer never backs out of a longer literal into a JSON answer.
         head = ("{", '"name"', ": ", f'"{name}"', ", ", f'"{form.arguments_key}"', ": ")
-        arguments = schema_rule(_arguments_schema(function), f"The schema of {name!r}")
+        arguments = schemas[name].rule if name in schemas else rule_of({"type": "object"})
         rules[f"call_{index}"] = " ".join([*map(_literal, head), arguments, _literal("}")])
     rules["call"] = " | ".join(rules)
     more = f"({_literal(form.separator)} call)*" if tools.parallel and form.separator else ""
     rules["calls"] = f"{_literal(form.before)} call {more} {_literal(form.after + form.closer)}"
     return rules
-
-
-def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    """Like a signature, a plain list of properties admits no other arguments."""
-    schema = {"type": "object", **function.get("parameters", {"properties": {}})}
-    if "properties" in schema and _COMBINERS.isdisjoint(schema):
-        schema.setdefault("additionalProperties", False)
-    return schema
 
 
 def _free_text_rules(tools: ToolUse, thinking: Thinking) -> dict[str, str]:

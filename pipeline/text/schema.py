@@ -1,16 +1,67 @@
-"""A JSON schema as a rule of llguidance's grammar language."""
+"""A JSON schema, rewritten so that llguidance sees only what has been measured and checked."""
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 from pipeline.errors import InvalidInput
+from pipeline.text.schema_keywords import (
+    COMBINERS,
+    IS_SET,
+    Keywords,
+    Unenforceable,
+    is_number,
+    own_rules,
+    string_rules,
+    with_plain_properties,
+)
 
 MAX_SCHEMA_CHARACTERS = 200_000
-MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_DEPTH = 64  # of the JSON
+MAX_REFERENCE_DEPTH = 128  # of schemas within schemas, where each $ref is followed
+
+Node = Keywords | bool
 
 # With one layout the model cannot ramble in white space, and most punctuation is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
+_SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_SCHEMA_MAPS = ("properties", "patternProperties")
+# With these, or a combiner beside another keyword, llguidance multiplies schemas or regexes.
+_INTERSECTING = {"allOf", "oneOf", "pattern", "patternProperties", "multipleOf"}
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str  # for messages
+    root: Keywords  # each $ref in it is "#/$defs/" and a number
+    fields: list[tuple[str, Keywords]]  # where each part was, for finding the cause of an error
+    is_plain: bool  # llguidance's work on it cannot outgrow its size
+    has_sets: bool
+
+    @classmethod
+    def of(cls, schema: Mapping[str, Any], name: str) -> "Schema":
+        check_json(schema, name, MAX_SCHEMA_CHARACTERS)
+        rewriter = _Rewriter(json.loads(json.dumps(schema)), name)
+        root = rewriter.reference(rewriter.source, "#", depth=0)
+        root |= {"$defs": rewriter.definitions}
+        has_sets = any(IS_SET in own for _, own in rewriter.fields)
+        return cls(name, root, rewriter.fields, rewriter.is_plain, has_sets)
+
+    @property
+    def rule(self) -> str:
+        return rule_of(self.root)
+
+    def resolved(self, reference: str) -> Node:
+        return self.root["$defs"][reference.rpartition("/")[2]]
+
+
+def rule_of(schema: Keywords) -> str:
+    """In llguidance's grammar language."""
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
 
 
 def check_json(value: Any, name: str, max_characters: int) -> None:
@@ -32,31 +83,145 @@ def check_json(value: Any, name: str, max_characters: int) -> None:
         raise InvalidInput(f"{name} is longer than {max_characters:,} characters. Shorten it.")
 
 
-def schema_rule(schema: Mapping[str, Any], name: str) -> str:
-    check_json(schema, name, MAX_SCHEMA_CHARACTERS)
-    for node in _nodes(schema):
-        match node:
-            case {"$ref": str(target)} if not target.startswith("#"):
-                raise InvalidInput(
-                    f"{name} refers to {target[:200]!r}, which is not fetched. "
-                    'Put that schema under "$defs", and refer to it as "#/$defs/...".'
-                )
-            # The grammar would count a repeated key twice, and a validator once.
-            case {"minProperties": int(least) | float(least)} if least > 1:
-                raise InvalidInput(
-                    f'{name} has minProperties above 1, which is unsupported. Use "required".'
-                )
-            case {"const": value} | {"enum": value} if _has_huge_integer(value):
-                raise InvalidInput(
-                    f"{name} has a const or enum number above 2**53, which would be rounded. "
-                    "Make it a string."
-                )
-    # Ours replaces the caller's "x-guidance", which could switch keywords off.
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+class _Rewriter:
+    def __init__(self, source: Keywords, name: str) -> None:
+        self.source, self._name = source, name
+        self.definitions: dict[str, Node] = {}
+        self.fields: list[tuple[str, Keywords]] = []
+        self.is_plain = True
+        self._numbers: dict[tuple[int, str | None], str] = {}
+        self._heights: dict[str, int] = {}  # of the definitions that are finished
+        self._deepest = 0
+        anchored = (node for node in _nodes(source) if isinstance(node, dict))
+        self._anchors = {f"#{node['$anchor']}": node for node in anchored if "$anchor" in node}
+
+    def reference(self, target: Any, place: str, depth: int, tag: str | None = None) -> Keywords:
+        """Rewrites ``target`` once, however often it is used. It must have the property ``tag``."""
+        if (number := self._numbers.get((id(target), tag))) is None:
+            number = self._numbers[id(target), tag] = str(len(self._numbers))
+            outer, self._deepest = self._deepest, depth
+            node = self._node(target, place, depth)
+            if tag is not None and isinstance(node, dict):
+                node["required"] = [*node.get("required", ()), tag]
+            self.definitions[number], self._heights[number] = node, self._deepest - depth
+            self._deepest = max(self._deepest, outer)
+        self.is_plain &= number in self._heights  # or else it is recursive
+        self._deepest = max(self._deepest, depth + self._heights.get(number, 0))
+        return {"$ref": f"#/$defs/{number}"}
+
+    def _node(self, schema: Any, place: str, depth: int) -> Node:
+        try:
+            self._deepest = max(self._deepest, depth)
+            node = self._rewritten(schema, place, depth) if depth <= MAX_REFERENCE_DEPTH else False
+            if self._deepest > MAX_REFERENCE_DEPTH:
+                raise Unenforceable(f"is nested over {MAX_REFERENCE_DEPTH} levels deep, with $ref")
+        except Unenforceable as error:
+            raise InvalidInput(
+                f"In {self._name}, {place[-200:]} {error}. Change or remove that."
+            ) from None
+        return node
+
+    def _rewritten(self, schema: Any, place: str, depth: int) -> Node:
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise Unenforceable("must be a schema: an object, true or false")
+        if schema.get("not") in ({}, True):
+            return False
+        literals = _nodes([schema.get("const"), schema.get("enum")])
+        if any(is_number(value) and abs(value) > 2**53 for value in literals):
+            raise Unenforceable("has a const or enum number above 2**53, which would be rounded")
+        inside = (node for node in _nodes(schema) if isinstance(node, dict))
+        if depth and "$id" in schema and any("$ref" in node for node in inside):
+            raise Unenforceable("has an $id, which gives each $ref in it another meaning")
+
+        schema = with_plain_properties(schema, self._followed(schema.get("propertyNames", True)))
+        own, strings = own_rules(schema), string_rules(schema)
+        node = dict(own)
+        for key, value in schema.items():
+            node |= self._subschemas(key, value, f"{place}/{key}", depth + 1)
+        self.is_plain &= _INTERSECTING.isdisjoint(schema) and not (strings and len(own) > 1)
+        self.is_plain &= COMBINERS.isdisjoint(node) or len(node) + len(strings) == 1
+
+        own |= {"allOf": strings} if strings else {}
+        own |= {"patternProperties": dict.fromkeys(node.get("patternProperties", ()), True)}
+        self.fields.append((place, own | ({"oneOf": [{}, {}]} if "oneOf" in node else {})))
+        return node | {"allOf": [*node.get("allOf", ()), *strings]} if strings else node
+
+    def _subschemas(self, key: str, value: Any, place: str, depth: int) -> Keywords:
+        if key == "$ref":
+            return self.reference(self._target(value), value, depth)
+        if key == "oneOf" and (tagged := self._tagged_union(value, place, depth)):
+            return {key: [{"anyOf": tagged}]}
+        if key in _SCHEMA_LISTS and isinstance(value, list):
+            listed = list(enumerate(value))
+            if key == "anyOf":  # zod writes an optional item as "not anything, or else the item"
+                listed = [(at, each) for at, each in listed if not _is_negation(each)] or listed
+            return {key: [self._node(each, f"{place}/{at}", depth) for at, each in listed]}
+        if key in _ONE_SCHEMA:
+            return {key: self._node(value, place, depth)}
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            # propertyNames gives one schema to many names, and that must be rewritten only once.
+            shared = len(set(map(id, value.values()))) < len(value)
+            rewrite = self.reference if shared else self._node
+            return {key: {k: rewrite(each, f"{place}/{k}", depth) for k, each in value.items()}}
+        if key in _SCHEMA_LISTS or key in _SCHEMA_MAPS:
+            raise Unenforceable(
+                f"must have {'a list' if key in _SCHEMA_LISTS else 'an object'} under {key}"
+            )
+        return {}
+
+    def _tagged_union(self, branches: Any, place: str, depth: int) -> list[Keywords] | None:
+        """The branches of a ``oneOf``, if they are objects that one property tells apart."""
+        if not isinstance(branches, list) or len(branches) < 2:
+            return None
+        targets = list(map(self._followed, branches))
+        tags = list(map(_tags, targets))
+        for name in (name for name in tags[0] if all(name in each for each in tags)):
+            values = [value for each in tags for value in each[name]]
+            if len(set(values)) == len(values):
+                places = (each.get("$ref", f"{place}/{at}") for at, each in enumerate(branches))
+                pairs = zip(targets, map(str, places), strict=True)
+                return [self.reference(target, at, depth, name) for target, at in pairs]
+        return None
+
+    def _followed(self, schema: Any) -> Any:
+        """What a schema that is only a reference refers to."""
+        if isinstance(schema, dict) and schema.keys() - {"title", "description"} == {"$ref"}:
+            return self._target(schema["$ref"])
+        return schema
+
+    def _target(self, reference: Any) -> Any:
+        if not isinstance(reference, str) or not reference.startswith("#"):
+            raise Unenforceable(f"refers to {reference!r:.200}, which is not fetched")
+        if reference in self._anchors:
+            return self._anchors[reference]
+        target: Any = self.source
+        with suppress(KeyError, IndexError, TypeError, ValueError):
+            first, *steps = unquote(reference).split("/")
+            for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
+                target = target[int(step) if isinstance(target, list) else step]
+            if first == "#":
+                return target
+        raise Unenforceable(f"refers to {reference!r:.200}, which is missing")
 
 
-def _has_huge_integer(value: Any) -> bool:
-    return any(isinstance(node, int) and abs(node) > 2**53 for node in _nodes(value))
+def _tags(schema: Any) -> dict[str, list[str | float]]:
+    """The properties of an object that may have only a few values, with those values."""
+    match schema:
+        case {"type": "object", "properties": dict(properties)}:
+            described = {k: each for k, each in properties.items() if isinstance(each, dict)}
+            listed = {k: each.get("enum", [each.get("const")]) for k, each in described.items()}
+            return {
+                name: values
+                for name, values in listed.items()
+                if isinstance(values, list) and all(isinstance(v, str | int) for v in values)
+            }
+    return {}
+
+
+def _is_negation(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.keys() == {"not"}
 
 
 def _nodes(value: Any) -> Iterator[Any]:

@@ -12,11 +12,12 @@ from jinja2.exceptions import SecurityError
 
 from pipeline.errors import InvalidInput, ModelUnavailable, PipelineError, UnsupportedModel
 from pipeline.reply import Message
+from pipeline.sources.declarations import named_tokens, tokenizer_settings
 from pipeline.sources.files import ModelFiles, read_settings
-from pipeline.text.declarations import named_tokens, tokenizer_settings
 from pipeline.text.literals import Shield, well_formed
 from pipeline.text.messages import checked_copy, map_strings, normalise
 from pipeline.text.sandbox import compile_template
+from pipeline.text.thinking import CLOSE, OPEN
 from pipeline.text.tokenizer import Tokenizer, check_length
 
 Tools = Sequence[Mapping[str, Any]] | None
@@ -24,21 +25,24 @@ TemplateArgs = Mapping[str, Any] | None
 
 # Added tokens that structure a chat, although some tokenizers do not call them special.
 _MARKER = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_\w+)>")
+_MARKER_IN_SOURCE = re.compile(r"<\|\w+\|>|</?(?:think|tool_\w+)>")
 # Those among them that the model itself writes inside its turn.
 _ASSISTANT_MARKER = re.compile(r"think|thought|tool.?call|python_tag|\[ARGS]|\[CALL_ID]", re.I)
 # Such as .replace("/think", "")
 _DELETION = re.compile(r"""replace\(\s*['"]([^'"]+)['"]\s*,\s*(?:''|"")""")
+_OPENING_THOUGHT = re.compile(rf"\s*{OPEN}.*?{CLOSE}", re.DOTALL)
+_MARK_OR_PART = re.compile("(?<![\ud800-\udbff])[\udc00-\udfff]+")  # a template may slice a text
 
 
 class ChatTemplate:
     """Renders messages as transformers does. Any thread may use it."""
 
     def __init__(self, files: ModelFiles, tokenizer: Tokenizer) -> None:
-        settings = tokenizer_settings(files.folder)
+        settings = tokenizer_settings(files.text_folder)
         self._model_name = files.name
         self._tokenizer = tokenizer
         self._named_tokens = named_tokens(settings)
-        self._sources = _read_sources(files.folder, settings)
+        self._sources = _read_sources(files.text_folder, settings)
         self._compiled: dict[str, Template] = {}
         self.exists = bool(self._sources)
 
@@ -51,19 +55,19 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: Tools = None, template_args: TemplateArgs = None
     ) -> str:
-        return self._render(self._variables(messages, tools, template_args))
+        return well_formed(self._render(self._variables(messages, tools, template_args)))
 
     def encode(
         self, messages: Sequence[Message], tools: Tools = None, template_args: TemplateArgs = None
     ) -> list[int]:
         """The ids of the rendered chat. Only the template can open or close a turn."""
+        # Lone surrogates, which well-formed text cannot hold. Quoting may turn them into escapes,
+        # and those a user could type, so they are random.
+        mark = "".join(chr(0xDC00 + secrets.randbelow(0x400)) for _ in range(4))
         variables = self._variables(messages, tools, template_args)
-        text = self._render(variables)
-        mark, escaped_mark = _unused_mark(text)
-        shielded = self._shielded(variables, mark)
-        if shielded == variables:
-            return self._tokenizer.encode_marked(text)
-        return self._tokenizer.encode_marked(self._render(shielded, mark), (mark, escaped_mark))
+        text = self._render(self._shielded(variables, mark), mark).replace(ascii(mark)[1:-1], mark)
+        pieces = map(well_formed, _MARK_OR_PART.split(text))
+        return self._tokenizer.encode_marked(mark[0].join(pieces), mark[0])
 
     def _variables(
         self, messages: Sequence[Message], tools: Tools, template_args: TemplateArgs
@@ -102,14 +106,19 @@ class ChatTemplate:
             raise InvalidInput(
                 f"The model's chat template cannot render these messages and tools: {error}"
             ) from error
-        return "".join(parts) if mark else well_formed("".join(parts))
+        return "".join(parts)
 
     def _shielded(self, variables: dict[str, Any], mark: str) -> dict[str, Any]:
         shield_all, shield_assistant = self._shields
         shielded = map_strings(variables, partial(shield_all, mark=mark))
         for message, copy in zip(variables["messages"], shielded["messages"], strict=True):
             if message["role"] == "assistant":
-                copy["content"] = shield_assistant(message["content"], mark)
+                content = shield_assistant(message["content"], mark)
+                if CLOSE in self.source_for(variables["tools"]):
+                    # It would take all before a later marker for thinking, and drop that.
+                    cut = thought.end() if (thought := _OPENING_THOUGHT.match(content)) else 0
+                    content = content[:cut] + content[cut:].replace(CLOSE, f"<{mark}{CLOSE[1:]}")
+                copy["content"] = content
         return shielded
 
     @cached_property
@@ -123,17 +132,10 @@ class ChatTemplate:
             or _MARKER.fullmatch(text)
             or (text[0] in "<[" and text in sources)
         ]
+        structural += _MARKER_IN_SOURCE.findall(sources)  # it may look for these in a text
         not_the_assistants = [text for text in structural if not _ASSISTANT_MARKER.search(text)]
         deleted = _DELETION.findall(sources)
         return Shield(structural, deleted, added), Shield(not_the_assistants, deleted, added)
-
-
-def _unused_mark(text: str) -> tuple[str, str]:
-    """Lone surrogates, which well-formed text cannot hold, and how repr() and JSON escape them."""
-    while True:
-        mark = "".join(chr(0xDC00 + secrets.randbelow(0x400)) for _ in range(2))
-        if (escaped := ascii(mark)[1:-1]) not in text:
-            return mark, escaped
 
 
 def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:

@@ -1,42 +1,33 @@
 """Text to token ids and back."""
 
 import json
+import logging
 import re
-import threading
 from collections.abc import Iterable
-from dataclasses import astuple
+from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
 import openvino as ov
 
-from pipeline.errors import InvalidInput
-from pipeline.sources import ModelFiles
+from pipeline.errors import InvalidInput, ModelUnavailable
+from pipeline.sources import ModelFiles, declarations, tokenizer_file
+from pipeline.sources.files import SENTENCEPIECE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS
 from pipeline.store import Store
 from pipeline.text import tokenizer_ir as ir
-from pipeline.text.declarations import (
-    DECLARING_FILES,
-    AddedToken,
-    added_tokens,
-    end_ids,
-    spaces_first_text_only,
-)
-from pipeline.text.extension import compile_tokenizer, load_extension
-from pipeline.text.literals import longest_of, well_formed
-from pipeline.text.spellings import read_spellings
-from pipeline.text.tokenizer_graph import plain_graph, surrounding_ids
+from pipeline.text.agreement import agreed_characters
+from pipeline.text.encoders import Encoder, FileEncoder, IrEncoder
+from pipeline.text.extension import load_extension
+from pipeline.text.literals import well_formed
+from pipeline.text.tokenizer_graph import plain_graph
+from pipeline.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens
 
-_FORMAT = 3  # raise it when anything that _derive writes changes
-_GRAPH, _SPELLINGS, _OFFSETS, _FACTS = "plain.xml", "spellings.bin", "offsets.npy", "facts.json"
-
-# Unicode's White_Space. Python's own list has four more, which tokenizers do not strip.
-_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
-    map(chr, range(0x2000, 0x200B))
-)
+_GRAPH, _GRAPH_FACTS = "plain.xml", "plain.json"
+_MAKERS = ("agreement", "encoders", "tokenizer", "tokenizer_graph", "tokenizer_ir", "vocabulary")
 
 
 def check_length(characters: int) -> None:
@@ -48,76 +39,74 @@ def check_length(characters: int) -> None:
 
 
 class Tokenizer:
-    """A model's tokenizer. Any thread may use it."""
+    """A model's tokenizer. Any thread may use it.
+
+    The ids are those of the model's own file. Its IR, which is smaller and quicker to load, takes
+    the texts for which it has been shown to agree.
+    """
 
     def __init__(self, files: ModelFiles, store: Store) -> None:
-        load_extension()
-        folder = store.fetch(
+        self._name, self._store = files.name, store  # which keeps the folder from eviction
+        self._folder = store.fetch(
             "tokenizers",
             _key(files, store),
             lambda empty: _derive(files, empty),
             label=f"the tokenizer of {files.name}",
         )
-        self._request = compile_tokenizer(folder / _GRAPH).create_infer_request()
-        self._request_lock = threading.Lock()
-        self._spellings = (folder / _SPELLINGS).read_bytes()
-        self._offsets: np.ndarray = np.load(folder / _OFFSETS)
+        self._vocabulary = vocabulary = Vocabulary.load(self._folder)
+        self._ir, self._not_for_ir = None, re.compile("")
+        if (self._folder / _GRAPH).exists():
+            load_extension()
+            adds_space, not_for_ir = json.loads((self._folder / _GRAPH_FACTS).read_bytes())
+            self._ir = IrEncoder(vocabulary, self._folder / _GRAPH, adds_space)
+            self._not_for_ir = re.compile(not_for_ir)
+        self._encoder_for("")  # now, so that the first prompt does not wait
 
-        facts = json.loads((folder / _FACTS).read_bytes())
-        added = [AddedToken(*fields) for fields in facts["added"]]
-        self._added = {token.text: token for token in added}
-        self._added_pattern = re.compile(f"({longest_of(self._added)})")
-        self._before: list[int] = facts["before"]
-        self._after: list[int] = facts["after"]
-        self._adds_first_space: bool = facts["adds_first_space"]
-
-        self.size = len(self._offsets) - 1
-        self.drops_first_space: bool = facts["drops_first_space"]
-        self.added_tokens = {token.text: token.id for token in added}
-        self.control_ids = frozenset(token.id for token in added if token.control)
-        self.end_ids = frozenset(i for i in end_ids(files, self.added_tokens) if i < self.size)
+        self.identity = self._folder.name
+        entries = len(vocabulary.offsets) - 1
+        # Gemma 3's text models have no row for the last id, which stands for an image.
+        self.size: int = min(entries, files.text_config.get("vocab_size") or entries)
+        self.drops_first_space = vocabulary.drops_first_space
+        self.added_tokens = {token.text: token.id for token in vocabulary.added}
+        self.control_ids = frozenset(
+            t.id for t in vocabulary.added if t.control or t.id >= self.size
+        )
+        ends = declarations.end_ids(files, self.added_tokens)
+        self.end_ids = frozenset(id_ for id_ in ends if id_ < self.size)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
         """What each id spells in the middle of a text."""
-        return [self._spellings[start:end] for start, end in pairwise(self._offsets.tolist())]
+        return self._vocabulary.entries()[: self.size]
 
     def spell(self, token_id: int) -> bytes:
         """One entry of ``token_bytes``. An id that only pads the output layer spells nothing."""
         if not 0 <= token_id < self.size:
             return b""
-        return self._spellings[self._offsets[token_id] : self._offsets[token_id + 1]]
+        offsets = self._vocabulary.offsets
+        return self._vocabulary.spellings[offsets[token_id] : offsets[token_id + 1]]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of ``text``, in which a control token's spelling is that token."""
         check_length(len(text))
-        ids = self.encode_marked(well_formed(text))
+        text = well_formed(text)
+        [ids] = self._encoder_for(text).encode([text])
         if not add_special_tokens:
             return ids
-        has_start = ids[: len(self._before)] == self._before
-        return ([] if has_start else self._before) + ids + self._after
+        before, after = self._vocabulary.before, self._vocabulary.after
+        return ([] if ids[: len(before)] == before else before) + ids + after
 
-    def encode_marked(self, text: str, marks: Iterable[str] = ()) -> list[int]:
-        """Look for added tokens first and remove ``marks`` second, so that a mark breaks one."""
-        parts = self._added_pattern.split(text)
-        plain, tokens = parts[::2], [self._added[spelling] for spelling in parts[1::2]]
-        for mark in marks:
-            plain = [part.replace(mark, "") for part in plain]
-        for index, token in enumerate(tokens):
-            if token.strips_left:
-                plain[index] = plain[index].rstrip(_WHITE_SPACE)
-            if token.strips_right:
-                plain[index + 1] = plain[index + 1].lstrip(_WHITE_SPACE)
-        if self._adds_first_space and plain[0][:1] not in ("", " ", "▁"):
-            plain[0] = " " + plain[0]
+    def encode_marked(self, text: str, mark: str) -> list[int]:
+        """Look for added tokens first and remove ``mark`` second, so that a mark breaks one."""
+        return self._encoder_for(text.replace(mark, "")).encode_marked(text, mark)
 
-        encoded = iter(self._encode_plain([part for part in plain if part]))
-        ids = next(encoded) if plain[0] else []
-        for token, part in zip(tokens, plain[1:], strict=True):
-            ids.append(token.id)
-            if part:
-                ids += next(encoded)
-        return ids
+    def check_known(self, ids: list[int]) -> None:
+        if (highest := max(ids, default=0)) >= self.size:
+            text = self._vocabulary.entries()[highest].decode(errors="replace")
+            raise InvalidInput(
+                f"The prompt holds {text!r}, which is a token ({highest}) that the tokenizer of "
+                f"{self._name} has and the model itself lacks. Remove it."
+            )
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ``ids``, without control tokens."""
@@ -125,44 +114,59 @@ class Tokenizer:
         text = spelled.decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 
-    def _encode_plain(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        spans = ir.pack([text.encode() for text in texts])
-        with self._request_lock:
-            begins, ends, ids = (array.tolist() for array in self._request.infer(spans).values())
-        return [ids[begin:end] for begin, end in zip(begins, ends, strict=True)]
+    def _encoder_for(self, text: str) -> Encoder:
+        return self._ir if self._ir and not self._not_for_ir.search(text) else self._file
+
+    @cached_property
+    def _file(self) -> FileEncoder:
+        import tokenizers
+
+        file = tokenizers.Tokenizer.from_file(str(self._folder / TOKENIZER_FILE))
+        return FileEncoder(self._vocabulary, file)
 
 
 def _derive(files: ModelFiles, folder: Path) -> None:
     """Writes, once for each tokenizer, all that ``Tokenizer`` loads."""
-    encoder, decoder = ir.read(files.tokenizer), ir.read(files.detokenizer)
-    spellings, drops_first_space = read_spellings(decoder)
-    added = added_tokens(files.folder, spellings)
-    spellings += [b""] * (max((token.id + 1 for token in added), default=0) - len(spellings))
-    for token in added:
-        spellings[token.id] = token.text.replace(ir.SPACE, " ").encode()
-    before, after = surrounding_ids(encoder.clone())
-    graph, adds_first_space = plain_graph(
-        encoder, {token.id for token in added}, spaces_first_text_only(files.folder)
-    )
-
-    ov.save_model(graph, folder / _GRAPH, compress_to_fp16=False)
-    (folder / _SPELLINGS).write_bytes(b"".join(spellings))
-    np.save(folder / _OFFSETS, ir.offsets(spellings))
-    facts = {
-        "added": [astuple(token) for token in added],
-        "before": before,
-        "after": after,
-        "adds_first_space": adds_first_space,
-        "drops_first_space": drops_first_space,
-    }
-    (folder / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
+    load_extension()
+    source = files.text_folder
+    file = tokenizer_file.read_tokenizer(source) or tokenizer_file.read_tokenizer(files.folder)
+    if file is None:
+        try:
+            encoder, decoder = ir.read(files.tokenizer), ir.read(files.detokenizer)
+            vocabulary = Vocabulary.of_ir(encoder.clone(), decoder, source)
+            graph, adds_space = plain_graph(encoder, {token.id for token in vocabulary.added})
+        except ir.UnusableIr as error:
+            raise ModelUnavailable(
+                f"The tokenizer IR of {files.name} is {error}, and there is no {TOKENIZER_FILE}. "
+                f"Copy the original model's tokenizer files into {source}."
+            ) from error
+        not_for_ir = "(?!)"
+    else:
+        log.info("Checking the tokenizer of %s (once)...", files.name)
+        vocabulary, agreed = Vocabulary.of_file(file, source), ""
+        (folder / TOKENIZER_FILE).write_text(file.to_str(), encoding="utf-8")
+        with suppress(ir.UnusableIr, RuntimeError):
+            added_ids = {token.id for token in vocabulary.added}
+            graph, adds_space = plain_graph(ir.read(files.tokenizer), added_ids)
+            encoders = IrEncoder(vocabulary, graph, adds_space), FileEncoder(vocabulary, file)
+            agreed = agreed_characters(*encoders, vocabulary)
+        not_for_ir = agreed and f"[^{agreed}]"
+    vocabulary.save(folder)
+    if not_for_ir:
+        ov.save_model(graph, folder / _GRAPH, compress_to_fp16=False)
+        (folder / _GRAPH_FACTS).write_text(json.dumps([adds_space, not_for_ir]), encoding="utf-8")
 
 
 def _key(files: ModelFiles, store: Store) -> object:
     graphs = [files.tokenizer, files.detokenizer]
-    paths = graphs + [graph.with_suffix(".bin") for graph in graphs]
-    paths += [files.folder / name for name in DECLARING_FILES]
+    paths = [
+        *graphs,
+        *(graph.with_suffix(".bin") for graph in graphs),
+        files.folder / TOKENIZER_FILE,
+    ]
+    names = (TOKENIZER_FILE, SENTENCEPIECE_FILE, *TOKENIZER_SETTINGS)
+    paths += [files.text_folder / name for name in names]
     hashes = [store.content_hash(path) if path.is_file() else None for path in paths]
-    return ["plain text", _FORMAT, ov.__version__, hashes]
+    code = [Path(__file__).with_name(f"{name}.py") for name in _MAKERS]
+    code += [Path(str(module.__file__)) for module in (declarations, tokenizer_file)]
+    return [store.code_hash(code), ov.__version__, hashes]

@@ -5,8 +5,6 @@ The rewritten graph keeps only its middle: normalisation, cutting into words, an
 It takes UTF-8 spans and returns their ids, and no text can make it return a control token.
 """
 
-import re
-
 import numpy as np
 import openvino as ov
 import openvino.opset15 as ops
@@ -18,18 +16,17 @@ from pipeline.text.extension import compile_tokenizer, library_path
 _VOCABULARY_OPERATIONS = ("BPETokenizer", "UnigramTokenizer")
 
 
-def plain_graph(
-    encoder: ov.Model, added_ids: set[int], spaces_first_text_only: bool
-) -> tuple[ov.Model, bool]:
+def plain_graph(encoder: ov.Model, added_ids: set[int]) -> tuple[ov.Model, bool]:
     """Uses up ``encoder``. Also says whether the caller must now add a text's dummy space."""
     _remove_splitting(encoder)
-    adds_first_space = _remove_first_space(encoder, spaces_first_text_only)
-    _correct_white_space(encoder)
+    adds_first_space = _remove_first_space(encoder)
     vocabulary = ir.only(encoder, *_VOCABULARY_OPERATIONS)
     if vocabulary.get_type_name() == "BPETokenizer":
+        # Its cache counts words, however long, and so would grow with what users send.
+        vocabulary.set_attribute("cache_capacity", 0)
         _hide_tokens(vocabulary, added_ids)
         if vocabulary.get_attributes()["byte_fallback"]:
-            _cut_words(vocabulary)
+            _cut_byte_names(vocabulary)
     return _on_spans(encoder, vocabulary), adds_first_space
 
 
@@ -52,36 +49,13 @@ def _remove_splitting(encoder: ov.Model) -> None:
     split.input(len(split.inputs()) - 1).replace_source_output(_pattern(r"\A(\z)."))
 
 
-def _remove_first_space(encoder: ov.Model, declared: bool) -> bool:
-    """Remove a dummy space that is meant for the start of the whole text only, if there is one.
-
-    New IRs add it before the split. Older ones wrongly add it after every control token too.
-    """
-    before_split = ir.only(encoder, "SpecialTokensSplit").input_value(4).get_node().get_name()
-    for node in ir.find(encoder, "RegexNormalization"):
-        if (declared or node.get_name() == before_split) and ir.searched_for(node).startswith(
-            b"(^)"
-        ):
-            for index in range(3):
-                node.output(index).replace(node.input_value(index))
-            return True
-    return False
-
-
-def _correct_white_space(encoder: ov.Model) -> None:
-    """Make the patterns that cut words treat white space as the original tokenizers do.
-
-    PCRE2 counts the Mongolian vowel separator as white space, and IRs from 2024 do not leave the
-    last of several spaces to the next word.
-    """
-    classes = {r"\s": r"\p{White_Space}", r"\S": r"\P{White_Space}"}
-    for split in ir.find(encoder, "RegexSplit"):
-        index = 6 if len(split.inputs()) == 7 else 5
-        pattern = ir.constant(split, index).tobytes().decode()
-        if pattern.endswith(r"[^\s\p{L}\p{N}]+|\s+"):
-            pattern += r"(?!\S)|\s+"
-        corrected = re.sub(r"\\.", lambda escape: classes.get(escape[0], escape[0]), pattern)
-        split.input(index).replace_source_output(_pattern(corrected))
+def _remove_first_space(encoder: ov.Model) -> bool:
+    """Remove a dummy space that is meant for the start of the whole text only, if there is one."""
+    node = ir.only(encoder, "SpecialTokensSplit").input_value(4).get_node()
+    found = node.get_type_name() == "RegexNormalization" and ir.searched_for(node)[:3] == b"(^)"
+    for index in range(3 if found else 0):
+        node.output(index).replace(node.input_value(index))
+    return found
 
 
 def _hide_tokens(bpe: ov.Node, ids: set[int]) -> None:
@@ -104,21 +78,13 @@ def _hide_tokens(bpe: ov.Node, ids: set[int]) -> None:
         _set_strings(bpe, count - 4, [rename(id_, name) for id_, name in listed])
 
 
-def _cut_words(bpe: ov.Node) -> None:
-    """Cut SentencePiece-style text inside "<0x41>", which would be read as the byte it names.
-
-    Also cut before each space that no token spans. That changes no id, and makes the operation's
-    cache hold words instead of whole messages.
-    """
-    names = "\0".join(name.decode(errors="replace") for name in ir.strings(bpe, 5))
-    spanned = {ir.SPACE, *re.findall(f"([^\0])(?={ir.SPACE})", names)}
-    never_last = "".join(f"\\x{{{ord(character):x}}}" for character in sorted(spanned))
-    last_character = f"<(?=0x[0-9A-F]{{2}}>)|[^{never_last}](?={ir.SPACE})"
+def _cut_byte_names(bpe: ov.Node) -> None:
+    """Cut SentencePiece-style text inside "<0x41>", which would be read as the byte it names."""
     factory = NodeFactory()
     factory.add_extension(library_path())
     split = factory.create(
         "RegexSplit",
-        [*bpe.input_values()[:5], _pattern(last_character)],
+        [*bpe.input_values()[:5], _pattern("<(?=0x[0-9A-F]{2}>)")],
         {"behaviour": "mergedwithprevious", "invert": False, "max_splits": -1},
     )
     for index in range(5):

@@ -7,20 +7,20 @@ import openvino as ov
 import openvino.opset15 as ops
 
 from pipeline.core import CORE
-from pipeline.errors import ModelUnavailable, UnsupportedModel
+from pipeline.sources.ir import is_whole
 
-SPACE = "▁"  # how SentencePiece writes one
 
-_CONVERT_AGAIN = (
-    "Convert it again with: convert_tokenizer ORIGINAL_MODEL --with-detokenizer -o MODEL_FOLDER"
-)
+class UnusableIr(Exception):
+    """Says what the IR is: missing, damaged or of an unknown kind."""
 
 
 def read(file: Path) -> ov.Model:
+    if not is_whole(file):
+        raise UnusableIr("damaged" if file.exists() else "missing")
     try:
         model = CORE.read_model(file)
     except RuntimeError as error:
-        raise ModelUnavailable(f"OpenVINO cannot read {file}. {_CONVERT_AGAIN}") from error
+        raise UnusableIr("damaged") from error
     for unpack in find(model, "StringTensorUnpack"):
         if unpack.input_value(0).get_node().get_type_name() == "Constant":
             for output, array in zip(unpack.outputs(), _unpacked(constant(unpack, 0)), strict=True):
@@ -42,10 +42,8 @@ def find(model: ov.Model, *types: str) -> list[ov.Node]:
 def only(model: ov.Model, *types: str) -> ov.Node:
     found = find(model, *types)
     if len(found) != 1:
-        raise UnsupportedModel(
-            f"The tokenizer IR is too old or of an unknown kind: it should have one "
-            f"{' or '.join(types)} operation, and has {len(found)}. {_CONVERT_AGAIN}"
-        )
+        # Early IRs wrap SentencePiece whole, or lack the split that keeps control tokens apart.
+        raise UnusableIr("too old, or of an unknown kind")
     return found[0]
 
 

@@ -67,7 +67,3 @@ class ToolUse:
                 )
             functions, parallel = {name: functions[name]}, False
         return cls(format, functions, choice != "auto", parallel and format.separator is not None)
-
-    @property
-    def constrained(self) -> bool:
-        return self.required or any(function.get("strict") for function in self.functions.values())

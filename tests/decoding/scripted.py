@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.decoding.options import Options
 from pipeline.decoding.request import Requests
-from tests.text.vocabularies import model_files
+from tests.support.folders import model_files
 
 CHAT = [{"role": "user", "content": "What is the weather in Paris?"}]
 

@@ -1,16 +1,19 @@
 """Sampling, grammars and tools through the public API, with a model behind them."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import jsonschema
 import pytest
+import tokenizers
 
 from pipeline import InvalidInput, StaticLLMPipeline
 from pipeline.engine.runner import Runner
 from tests.decoding.scripted import CHAT, TOOLS, WEATHER
 from tests.decoding.test_structured_output import PERSON
+from tests.support.checkpoints import VOCABULARY_SIZE
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +63,8 @@ def test_a_seed_gives_the_same_reply_in_another_process(tiny, drafting):
 
 
 def test_a_stream_refuses_a_bad_schema_before_it_is_read(drafting):
-    with pytest.raises(InvalidInput, match="uniqueItems"):
-        drafting.stream(CHAT, json_schema={"uniqueItems": True})
+    with pytest.raises(InvalidInput, match="contains"):
+        drafting.stream(CHAT, json_schema={"contains": {}})
 
 
 def test_a_grammar_that_ends_inside_a_draft_stops_cleanly(real, monkeypatch):
@@ -99,3 +102,20 @@ def test_a_streamed_call_equals_the_unstreamed_one_and_its_result_goes_back(real
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
     answer = real.generate([*CHAT, reply.message, result], tools=TOOLS, max_new_tokens=1)
     assert answer.cached_tokens >= reply.prompt_tokens + len(reply.token_ids) - 2
+
+
+def test_a_token_that_the_model_has_no_row_for(tiny, tmp_path):
+    """As in Gemma 3's text models."""
+    folder = shutil.copytree(tiny("llama").ir, tmp_path / "model")
+    file = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    file.add_tokens([f"<unused{n}>" for n in range(VOCABULARY_SIZE - file.get_vocab_size())])
+    file.add_tokens(["<image>"])
+    file.save(str(folder / "tokenizer.json"))
+    llm = StaticLLMPipeline(folder, "CPU")
+    chat = [{"role": "user", "content": "What is <image>?"}]
+    options = {"temperature": 1, "presence_penalty": 1, "logprobs": 2, "json_schema": {"const": 1}}
+    assert llm.generate(chat, **options).text == "1"
+    with pytest.raises(InvalidInput, match="'<image>'"):
+        llm.generate("What is <image>?")
+    with pytest.raises(InvalidInput, match="0 to 511"):
+        llm.generate([VOCABULARY_SIZE])

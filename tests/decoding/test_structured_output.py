@@ -69,6 +69,15 @@ def test_white_space_cannot_run_on(scripted):
     assert scripted().say("[" + " " * 99, json_schema=schema).text == "[1, 1]"
 
 
+def chain(length, names="a", **beside):
+    """Each definition is an object whose properties refer to the next."""
+    links = {
+        str(n): {"properties": {name: {"$ref": f"#/$defs/{n + 1}"} | beside for name in names}}
+        for n in range(length)
+    }
+    return {"$defs": links | {str(length): {}}}
+
+
 def nested(depth):
     return functools.reduce(lambda inner, _: {"items": inner}, range(depth), {})
 
@@ -76,12 +85,14 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
+        ({"propertyNames": {"pattern": "a", "maxLength": 3}}, "propertyNames"),
+        ({"items": {"$id": "other", "$ref": "#"}}, "id"),
+        ({"properties": {"a": {}, "pin": {"pattern": "^(?!0)"}}}, "properties/pin.*look-around"),
         ({"not": {"type": "string"}, "x-guidance": {"lenient": True}}, "not"),
         ({"if": {"type": "string"}, "then": {"minLength": 1}}, "if"),
         ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "format": "colour"}, "colour"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"type": "text"}, "text"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
@@ -92,6 +103,9 @@ def nested(depth):
         ({"const": {1}}, "plain JSON"),
         ({"description": "a" * 200_000}, "200,000"),
         (nested(5000), "64 levels"),
+        (chain(1000) | {"$ref": "#/$defs/0"}, "128 levels"),
+        (chain(100) | {"anyOf": [{"$ref": f"#/$defs/{n}"} for n in (90, 60, 30, 0)]}, "128 levels"),
+        (chain(40, "ab", type="object") | {"$ref": "#/$defs/0"}, "too much memory"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

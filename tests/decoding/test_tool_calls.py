@@ -12,6 +12,8 @@ WEATHER_CALL = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
 LLAMA_CALL = WEATHER_CALL.replace("arguments", "parameters")
 CLOCK_CALL = '{"name": "get_time", "arguments": {}}'
 BOTH = [("get_weather", ARGUMENTS), ("get_time", "{}")]
+STRICT = {"name": "get_time", "strict": True}
+LOOK_AHEAD = {"name": "set_pin", "parameters": {"properties": {"pin": {"pattern": "^(?!0)"}}}}
 
 each_format = pytest.mark.parametrize("form", TEMPLATES)
 both_ways = pytest.mark.parametrize("bytewise", [False, True])
@@ -109,6 +111,33 @@ def test_a_strict_tool_is_optional_but_constrained(scripted, form, opener):
     assert model.say(opener + "nonsense", tools=tools, parallel_tool_calls=False).calls == BOTH[1:]
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_loose_tool_beside_a_strict_one_need_not_be_enforceable(scripted, choice):
+    def arguments_of(name):
+        script = tagged(f'{{"name": "{name}", "arguments": {{"other": 1}}}}')
+        options = {"tool_choice": choice, "parallel_tool_calls": False}
+        return scripted().say(script, tools=[STRICT, LOOK_AHEAD, loose], **options).calls[0][1]
+
+    loose = {"name": "get_date", "parameters": {"properties": {}}}
+    assert (arguments_of("get_time"), arguments_of("set_pin")) == ("{}", '{"other": 1}')
+    assert arguments_of("get_date") == ("{}" if choice == "required" else '{"other": 1}')
+
+
+def test_a_set_among_the_arguments_has_no_repeats(scripted):
+    tool = STRICT | {"parameters": {"properties": {"zones": {"uniqueItems": True}}}}
+    script = tagged('{"name": "get_time", "arguments": {"zones": [1, 2, 1]}}')
+    assert scripted().say(script, tools=[tool]).calls == [("get_time", '{"zones": [1, 2]}')]
+
+
+def test_a_template_may_read_what_a_tool_has_left_out(scripted):
+    reading = """{% for tool in tools or [] %}{{ tool.function.description + "." }}
+    {%- for name, each in tool.function.parameters.properties.items() %}
+    {{- name + each.description + each.type | default("") }}{% endfor %}{% endfor %}"""
+    optional = {"name": "a", "parameters": {"properties": {"b": {"type": ["string", "null"]}}}}
+    text = scripted(reading + HERMES).prompt_text(CHAT, tools=[CLOCK, optional])
+    assert '"anyOf": [{"type": "string"}, {"type": "null"}]' in text
+
+
 @pytest.mark.parametrize(
     ("form", "call"), [("hermes", tagged(WEATHER_CALL)), ("llama3", LLAMA_CALL)]
 )
@@ -169,7 +198,8 @@ def test_tools_that_cannot_work_are_refused(scripted, template):
         ({"tools": [CLOCK] * 257}, "256"),
         ({"tools": [{"name": "a", "parameters": {"type": "string"}}]}, "parameters"),
         ({"tools": TOOLS, "tool_choice": {"name": "get_date"}}, "get_date"),
-        ({"tools": [{"name": "a", "parameters": {"not": {}}}], "tool_choice": "required"}, "not"),
+        ({"tools": [CLOCK, {"name": "a", "strict": True, "parameters": {"if": {}}}]}, "'a'.*if"),
+        ({"tools": [STRICT, LOOK_AHEAD | {"strict": True}]}, "'set_pin' at #/properties/pin"),
     ],
 )
 def test_bad_tools_are_refused(scripted, options, cause):

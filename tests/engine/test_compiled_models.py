@@ -1,5 +1,6 @@
 """What is compiled, how rows reach the cache, and what is kept in memory and on disk."""
 
+import errno
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ import kvcopy
 from pipeline import ModelUnavailable, StorageError
 from pipeline.device.kv_cache import LayerCache
 from pipeline.device.stages import Stage
+from pipeline.store import Store
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
@@ -129,6 +131,25 @@ def test_the_disk_cache_is_hit_unless_something_changed(tiny, plain, tmp_path, c
     with load(ir, cache_dir=folder) as updated, load(ir, cache_dir=tmp_path / "empty") as fresh:
         assert np.array_equal(updated.logits(range(300)), fresh.logits(range(300)))
         assert not np.array_equal(updated.logits(range(300)), plain.logits(range(300)))
+
+
+def test_a_reply_goes_on_when_the_disk_fills(tiny, llm, tmp_path, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fresh = load(tiny("llama").ir, cache_dir=tmp_path)
+    monkeypatch.setattr("pipeline.store.entries.seal", fill)
+    assert outcome(fresh.generate(PROMPT, **SHORT)) == outcome(llm.generate(PROMPT, **SHORT))
+
+
+def test_a_pipeline_outlives_the_evictions_of_another(tiny, llm, tmp_path, monkeypatch):
+    first = load(tiny("llama").ir, cache_dir=tmp_path)
+    monkeypatch.setenv("PIPELINE_CACHE_LIMIT_GB", "0")
+    Store(tmp_path).remember("probes", "another model's", bytes, label="")
+    assert outcome(first.generate(PROMPT, **SHORT)) == outcome(llm.generate(PROMPT, **SHORT))
+    first.close()
+    Store(tmp_path).remember("probes", "a third model's", bytes, label="")
+    assert len(Store(tmp_path).entries()) == 1
 
 
 WATCHED = """

@@ -5,6 +5,7 @@ import pytest
 
 from pipeline import ContextOverflow, InvalidInput, StaticLLMPipeline
 from pipeline.device.memory import Memory
+from pipeline.serve.settings import parse_arguments
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
@@ -90,3 +91,33 @@ def test_the_default_context_follows_memory(roomy, monkeypatch):
     assert 0 < contexts[0] < contexts[1] < contexts[2] < 2**17
     with pytest.raises(InvalidInput, match="for the KV cache"):
         context_with(16, max_context=2**17)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit_file", "in_use"),
+    [
+        ("0::/pod/job", "pod", "memory.max", "anon"),
+        ("4:memory:/hidden/from/here", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_memory_is_that_of_the_container(tmp_path, monkeypatch, line, folder, limit_file, in_use):
+    (tmp_path / "own").write_text(f"3:cpu:/\n{line}\n", "ascii")
+    (tmp_path / folder / "job").mkdir(parents=True)
+    (tmp_path / folder / "job" / limit_file).write_text("max\n", "ascii")
+    (tmp_path / folder / limit_file).write_text(f"{512 << 20}\n", "ascii")
+    (tmp_path / folder / "memory.stat").write_text(f"file 9\n{in_use} {412 << 20}\n", "ascii")
+    monkeypatch.setattr("pipeline.device.memory._OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr("pipeline.device.memory._GROUPS", tmp_path)
+    assert Memory.now() == Memory(512 << 20, 100 << 20)
+    assert parse_arguments([]).spare_cache_mb == 64
+
+
+def test_kept_caches_give_way_to_the_running_one(tiny, monkeypatch):
+    def two_blocks(_, graphs):
+        return 2 * FIRST_WINDOW * sum(graphs.layer_bytes)
+
+    monkeypatch.setattr(Memory, "for_caches", two_blocks)
+    llm = load(tiny("llama").ir, spare_cache_mb=100)
+    chat, short, long = (random_ids(length, length) for length in (100, 50, FIRST_WINDOW + 9))
+    replies = [llm.generate(each, max_new_tokens=1) for each in (chat, short, chat, long, chat)]
+    assert [reply.cached_tokens for reply in replies] == [0, 0, 99, 0, 0]

@@ -1,7 +1,11 @@
 """Speculation changes the number of steps, and nothing else."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from pipeline import StaticLLMPipeline
+from pipeline.device.call_out import CallOutExecutor
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
@@ -11,8 +15,9 @@ from tests.engine.helpers import (
     load,
     outcome,
     random_ids,
+    shapes_of,
 )
-from tests.engine.invariance import REPETITIVE, repetitive_prompt
+from tests.engine.invariance import REPETITIVE, WORDS, repetitive_prompt
 
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.02}
 STYLES = {
@@ -67,3 +72,29 @@ def test_drafts_at_a_rope_switch_and_in_a_sliding_window(tiny, family):
     for start in range(70, 74):
         reply = same_reply(llm, plain, repetitive_prompt(start), max_new_tokens=45, **GREEDY)
         assert reply.tokens_per_step > 1
+
+
+@pytest.mark.parametrize(("slowdown", "keeps_drafting"), [(1.2, True), (40, False)])
+def test_by_default_the_clock_decides_whether_drafts_pay(
+    tiny, plain, monkeypatch, slowdown, keeps_drafting
+):
+    llm = StaticLLMPipeline(tiny("llama").ir, "CPU", max_context=CONTEXT)
+    clock, counts, run = SimpleNamespace(now=0), [], CallOutExecutor.run
+
+    def timed(executor, cache, call):
+        counts.append(len(call.token_ids))
+        clock.now += 1 if call.rows == executor.shapes.decode_rows else slowdown
+        return run(executor, cache, call)
+
+    # Random tokens are seldom drafted, so that narrow calls are timed too.
+    varied = SAMPLED | {"max_new_tokens": 30, "temperature": 5}
+    repetitive = GREEDY | {"max_new_tokens": 60, "logit_bias": {WORDS[0]: 100}}
+    requests = [(random_ids(9), varied), (repetitive_prompt(40), repetitive)]
+    expected = [outcome(cold(plain, prompt, **options)) for prompt, options in requests]
+    monkeypatch.setattr(CallOutExecutor, "run", timed)
+    monkeypatch.setattr(
+        "pipeline.engine.loop.time", SimpleNamespace(perf_counter=lambda: clock.now)
+    )
+    assert [outcome(cold(llm, prompt, **options)) for prompt, options in requests] == expected
+    widest = max(counts[-4:])
+    assert (widest > shapes_of(llm).decode_rows) == keeps_drafting

@@ -16,6 +16,8 @@ from tests.support.recipes import RECIPES
 
 SDPA = "ScaledDotProductAttention"
 
+LONG_ROPE = {"rope_type": "longrope", "long_factor": [2], "original_max_position_embeddings": 64}
+
 
 def first_query(model):
     return nodes(model, SDPA)[0].input_value(0)
@@ -99,9 +101,29 @@ def test_an_edited_ir_is_refused(tiny, tmp_path, edit, part):
         ),
     ],
 )
-def test_a_real_export_is_refused(model_type, settings, part):
-    with pytest.raises(UnsupportedModel, match=part):
-        StaticLLMPipeline(unlisted(model_type, **settings).ir, "CPU")
+def test_a_real_model_is_refused_from_its_config_and_from_its_graph(
+    model_type, settings, part, tmp_path
+):
+    model = unlisted(model_type, **settings)
+    for folder in (model.checkpoint, with_config(model.ir, tmp_path, model_type="unheard_of")):
+        with pytest.raises(UnsupportedModel, match=part):
+            StaticLLMPipeline(folder, "CPU", cache_dir=tmp_path / "cache")
+    assert not (tmp_path / "cache" / "exports").exists()
+
+
+@pytest.mark.parametrize(("device", "properties"), [("CPU", {}), ("NPU", {"NPUW_DEVICES": "CPU"})])
+def test_a_new_export_that_is_refused_does_not_stay(
+    tiny, tmp_path, monkeypatch, device, properties
+):
+    def export(name, source, output, *settings):
+        shutil.copytree(frozen, output, dirs_exist_ok=True)
+
+    frozen = with_config(tiny("llama").ir, tmp_path, rope_parameters=LONG_ROPE)
+    monkeypatch.setattr("pipeline.sources.child.run", export)
+    cache = tmp_path / "cache"
+    with pytest.raises(UnsupportedModel, match="LongRoPE"):
+        StaticLLMPipeline(tiny("llama").checkpoint, device, cache_dir=cache, properties=properties)
+    assert list(cache.rglob("*.bin")) == []
 
 
 def with_config(ir, folder, **changes):
@@ -111,9 +133,8 @@ def with_config(ir, folder, **changes):
 
 
 def test_an_export_that_froze_its_rope_switch_is_refused(tiny, tmp_path):
-    rope = {"rope_type": "longrope", "long_factor": [2], "original_max_position_embeddings": 64}
     with pytest.raises(UnsupportedModel, match="LongRoPE"):
-        StaticLLMPipeline(with_config(tiny("llama").ir, tmp_path, rope_parameters=rope), "CPU")
+        StaticLLMPipeline(with_config(tiny("llama").ir, tmp_path, rope_parameters=LONG_ROPE), "CPU")
 
 
 def test_an_export_that_lost_its_sliding_window_stops_where_it_would_matter(tiny, tmp_path):

@@ -300,6 +300,27 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(llm, saved, monkeypa
     assert list(saved.parent.iterdir()) == [saved]
 
 
+def test_the_draft_of_a_killed_save_goes_with_the_next_and_not_before(llm, saved):
+    program = """if True:
+        import sys
+        from pipeline.api import cache_file
+        def stall(tensors, path, metadata):
+            path.write_bytes(b"half")
+            print(flush=True)
+            sys.stdin.read()
+        cache_file.save_file = stall
+        cache_file.write(sys.argv[1], {}, {})
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, saved], **pipes) as other:
+        other.stdout.readline()
+        llm.save(saved)
+        assert list(saved.parent.rglob("draft"))
+        other.kill()
+    llm.save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+
+
 def test_saving_never_replaces_another_kind_of_file(llm, tmp_path):
     (tmp_path / "notes.txt").write_text("mine", "utf-8")
     save_file({"weight": np.ones(3)}, tmp_path / "model.safetensors")

@@ -3,12 +3,17 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from pipeline import DeviceUnavailable, InvalidInput, StaticLLMPipeline
 from pipeline.device.npu import Npu, find_npu
+from pipeline.graph import static
 from pipeline.kvmap.run import run_text
+from pipeline.sources import obtain
+from pipeline.store import Store
+from pipeline.store.manifest import seal
 from tests.npu.faults import FAULTS, abort
 from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, load, random_ids
 
@@ -70,13 +75,30 @@ def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatc
     assert "Checking" in caplog.text
 
 
-def test_blobs_that_do_not_load_are_made_again(model, cache, caplog):
+@pytest.mark.parametrize("by_the_plugin", [False, True])
+def test_damaged_blobs_are_made_again(model, cache, caplog, by_the_plugin):
     expected = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
     for blob in cache.rglob("*.blob"):
-        blob.write_bytes(bytes(blob.stat().st_size))
+        with blob.open("rb+") as stream:
+            stream.seek(0 if by_the_plugin else blob.stat().st_size // 2)
+            stream.write(bytes(4096))
+    if by_the_plugin:  # as when a compiler has written them so
+        seal(blob.parent, "blobs", Store(cache).content_hash)
     reply = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
     assert reply.logprobs == expected.logprobs
-    assert f"The {LABEL} cannot load" in caplog.text
+    assert (f"The {LABEL} cannot load" if by_the_plugin else "is damaged") in caplog.text
+
+
+def test_only_a_change_of_code_makes_graphs_and_blobs_again(model, cache, tmp_path, monkeypatch):
+    sources = shutil.copytree(Path(static.__file__).parent, tmp_path / "graph")
+    monkeypatch.setattr(static, "__file__", str(sources / "static.py"))
+    source, entries = (sources / "rope.py").read_text("utf-8"), set(cache.glob("[!.]*/*"))
+    (sources / "rope.py").write_text("# New.\n" + source.replace('"""', '"""New. ', 1), "utf-8")
+    form = load(model, cache_dir=cache)._engine.executor.graphs.form
+    assert set(cache.glob("[!.]*/*")) == entries
+    (sources / "rope.py").write_text(source + "NEW = 1\n", "utf-8")
+    files = obtain(model, weights=None, int4_groups=(), store=Store(cache))
+    assert static.Graphs.of(files, form, "fp16", Store(cache)).folder not in entries
 
 
 def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):

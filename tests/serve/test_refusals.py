@@ -76,7 +76,7 @@ def test_what_cannot_change_the_answer_is_accepted(server, fields):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "other"),
         ({"tool_choice": {"allowed_tools": {"mode": "auto", "tools": TOOLS}}}, "not among"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
-        (schema_format({"uniqueItems": True}), "uniqueItems"),
+        (schema_format({"contains": {}}), "contains"),
         (schema_format({"const": "x" * 200_000}), "200,000"),
         ({"chat_template_kwargs": {"messages": []}}, "messages"),
     ],

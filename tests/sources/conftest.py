@@ -34,7 +34,7 @@ def exports(tiny, monkeypatch):
     """Replaces the slow child with a copy of a ready IR, and lists the formats asked of it."""
     asked = []
 
-    def run(name, job, source, output, *settings):
+    def run(name, source, output, *settings):
         asked.append(settings)
         shutil.copytree(tiny("llama", "int8").ir, output, dirs_exist_ok=True)
 

@@ -4,10 +4,13 @@ import shutil
 import sys
 
 import pytest
+from tokenizers import Tokenizer as Original
 
 from pipeline.errors import InvalidInput, MissingExtra, ModelUnavailable, UnsupportedModel
 from pipeline.sources.checkpoint import INT4_FROM_PARAMETERS, Checkpoint
+from pipeline.text.template import ChatTemplate
 from pipeline.text.tokenizer import Tokenizer
+from tests.sources.first_release import as_first_release
 from tests.support.recipes import PROJECT
 
 
@@ -132,16 +135,44 @@ def test_an_export_that_release_0_1_0_cached_is_found(get, ir, store, exports, t
         (tmp_path / name).write_bytes(b"{}")
     entry = shutil.copytree(ir, store.root / "exports/fb5413c81cf323ca17728156")
     (entry / ".entry.json").write_bytes(b'{"label": "a model, int8", "sizes": {}}')
-    assert get(tmp_path).folder == entry
+    assert get(tmp_path).weights.read_bytes() == (ir / "openvino_model.bin").read_bytes()
+    (tmp_path / "chat_template.jinja").write_bytes(b"new")
+    assert [entry.path for entry in store.entries()] == [get(tmp_path).folder]
     assert exports == []
 
 
-def test_new_weights_at_the_same_path_replace_the_export(get, checkpoint, exports, store):
+def test_a_wrong_tokenizer_in_such_an_export_is_mended(get, checkpoint, ir, store, exports):
+    expected = Original.from_file(str(checkpoint / "tokenizer.json")).encode("the cat sat").ids
+    as_first_release(checkpoint, ir, store, str(checkpoint))
+    with pytest.raises(UnsupportedModel, match="drops every space"):
+        Tokenizer(get(ir), store)
+    files = get(checkpoint)
+    assert Tokenizer(files, store).encode("the cat sat") == expected
+    assert Tokenizer(get(files.folder), store).encode("the cat sat") == expected
+    assert exports == []
+
+
+def test_text_files_are_read_from_the_checkpoint_and_cause_no_export(
+    get, checkpoint, exports, store
+):
+    first = get(checkpoint, "int8").folder, get(checkpoint, "fp16").folder
+    (checkpoint / "chat_template.jinja").write_text("Hello", encoding="utf-8")
+    (checkpoint / "generation_config.json").write_text('{"top_k": 3}', encoding="utf-8")
+    files = get(checkpoint)
+    assert ChatTemplate(files, Tokenizer(files, store)).source_for() == "Hello"
+    assert files.generation_config == {"top_k": 3}
+    assert (files.folder, get(checkpoint, "fp16").folder, len(exports)) == (*first, 2)
+
+
+def test_new_weights_get_a_new_export_and_the_earlier_one_stays(get, checkpoint, exports, caplog):
+    caplog.set_level("INFO", "pipeline")
     first = get(checkpoint).folder
+    assert "earlier weights" not in caplog.text
     flip_last_bit(checkpoint / "model.safetensors")
-    second = get(checkpoint).folder
-    assert second != first
-    assert [entry.path for entry in store.entries()] == [second]
+    assert get(checkpoint).folder != first
+    assert "earlier weights" in caplog.text
+    flip_last_bit(checkpoint / "model.safetensors")
+    assert (get(checkpoint).folder, len(exports)) == (first, 2)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +202,6 @@ def test_the_default_format_follows_the_size(smollm, store):
 
 @pytest.mark.parametrize("year", [2024, 2025])
 def test_older_exports_run_without_the_extra_and_never_truncate(get, store, monkeypatch, year):
-    from tokenizers import Tokenizer as Original
-
     uninstall_extra(monkeypatch)
     files = get(PROJECT / f"tests/fixtures/exported-{year}")
     text = "The quick brown fox<|im_end|> café " * 40
@@ -181,29 +210,18 @@ def test_older_exports_run_without_the_extra_and_never_truncate(get, store, monk
 
 
 @pytest.mark.parametrize("fault", ["missing", "damaged", "too old"])
-def test_an_unusable_tokenizer_ir_says_how_to_fix_it(get, ir, monkeypatch, fault):
+def test_an_unusable_tokenizer_ir_needs_only_the_file(get, ir, store, monkeypatch, fault):
+    expected = Tokenizer(get(ir), store).encode("Hello, 世界")
     graph = ir / "openvino_tokenizer.xml"
     if fault == "missing":
         graph.unlink()
     elif fault == "damaged":
         os.truncate(graph.with_suffix(".bin"), 100)
     else:
-        graph.write_bytes(graph.read_bytes().replace(b"BPETokenizer", b"SentencepieceTokenizer"))
+        for suffix in (".xml", ".bin"):  # a whole IR, without the operations that are needed
+            shutil.copy(ir / f"openvino_detokenizer{suffix}", graph.with_suffix(suffix))
     uninstall_extra(monkeypatch)
-    with pytest.raises(MissingExtra, match=f"is {fault}.*export"):
-        get(ir)
+    assert Tokenizer(get(ir), store).encode("Hello, 世界") == expected
     (ir / "tokenizer.json").unlink()
-    with pytest.raises(ModelUnavailable, match="Copy the original"):
-        get(ir)
-
-
-def test_a_missing_tokenizer_ir_is_made_in_the_store(get, ir, store, tmp_path, monkeypatch):
-    expected = Tokenizer(get(ir), store).encode("Hello, 世界")
-    for file in ir.glob("openvino_*tokenizer.*"):
-        shutil.move(file, tmp_path)
-    files = get(ir)
-    assert files.tokenizer.is_relative_to(store.root)
-    assert not list(ir.glob("openvino_*tokenizer.*"))
-    assert Tokenizer(files, store).encode("Hello, 世界") == expected
-    uninstall_extra(monkeypatch)
-    assert get(ir) == files
+    with pytest.raises(ModelUnavailable, match=f"is {fault}.*Copy the original"):
+        Tokenizer(get(ir), store)

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from pipeline.sources.ir import weight_format
+from pipeline.store import Store
+from tests.sources.first_release import as_first_release, name_llamas_class
 from tests.support.hub import running_hub
 from tests.support.plain_openvino import plain_logits
 from tests.support.recipes import PROJECT
@@ -93,10 +95,11 @@ def user(tmp_path, hub):
     return User(tmp_path, hub)
 
 
-def test_a_checkpoint_is_exported_once_and_then_needs_nothing(user, hub, tiny):
+def test_a_checkpoint_is_exported_once_and_then_needs_nothing(user, hub, tiny, tmp_path):
     model = tiny("llama", "int4", hidden_size=128)
+    name_llamas_class(checkpoint := shutil.copytree(model.checkpoint, tmp_path / "published"))
     unwanted = dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx", "modeling_x.py"], b"unwanted")
-    hub.publish("test/tiny", model.checkpoint, **unwanted)
+    hub.publish("test/tiny", checkpoint, **unwanted)
     (user.home / "transformers.py").write_text("raise SystemExit(3)", encoding="utf-8")
 
     [folder] = user.obtain("test/tiny", weights="int4")
@@ -107,6 +110,8 @@ def test_a_checkpoint_is_exported_once_and_then_needs_nothing(user, hub, tiny):
     assert weight_format(Path(folder, "openvino_model.xml")) == "int4"
     ids = list(range(3, 40))
     np.testing.assert_array_equal(plain_logits(Path(folder), ids), plain_logits(model.ir, ids))
+    for name in ("tokenizer.json", "openvino_tokenizer.bin"):
+        assert Path(folder, name).read_bytes() == (model.ir / name).read_bytes()
 
     assert user.obtain("test/tiny", weights="int4") == [folder]
     assert (user.connections, user.imported) == (set(), [])
@@ -126,6 +131,32 @@ def test_an_interrupted_download_of_an_ir_is_completed(user, hub, ir):
     np.testing.assert_array_equal(plain_logits(Path(folder), [5, 6]), plain_logits(ir, [5, 6]))
     assert user.obtain("test/ready") == [folder]
     assert (user.connections, user.imported) == (set(), [])
+
+
+def test_a_template_that_another_tool_left_out_is_fetched(user, hub, ir):
+    hub.publish("test/ready", ir)
+    [folder] = user.obtain("test/ready")
+    Path(folder, "chat_template.jinja").unlink()
+    assert user.obtain("test/ready", HF_HUB_OFFLINE="1") == [folder]
+    assert "may lack its chat template" in user.stderr
+    user.obtain("test/ready")
+    assert Path(folder, "chat_template.jinja").is_file()
+
+
+def test_the_hub_is_asked_only_once_about_a_model_without_a_template(user, hub, ir):
+    (ir / "chat_template.jinja").unlink()
+    hub.publish("test/base", ir)
+    assert user.obtain("test/base") == user.obtain("test/base")
+    assert (user.connections, user.imported) == (set(), [])
+
+
+def test_a_first_release_export_is_mended_without_its_weights(user, hub, checkpoint, ir):
+    as_first_release(checkpoint, ir, Store(user.environment["PIPELINE_CACHE"]), "test/tiny")
+    hub.publish("test/tiny", checkpoint)
+    [folder] = user.obtain("test/tiny")
+    assert Path(folder, "tokenizer.json").read_bytes() == hub.models["test/tiny"]["tokenizer.json"]
+    assert "model.safetensors" not in hub.downloaded
+    assert (user.obtain("test/tiny"), user.connections) == ([folder], set())
 
 
 def test_refusals_say_what_to_do_and_download_no_weights(user, hub, checkpoint, ir):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pipeline.errors import InvalidInput, UnsupportedModel
 from pipeline.text.template import ChatTemplate
 from pipeline.text.tokenizer import MAX_CHARACTERS
-from tests.text.vocabularies import model_files, pair
+from tests.support.folders import model_files
+from tests.text.vocabularies import pair
 
 CHATML = """{{ bos_token }}
 {%- if tools %}<|im_start|>system
@@ -112,7 +113,7 @@ def test_a_model_without_a_template_says_so(template_of):
     [
         (calling('{"a": "<\\u00e9>"}'), calling({"a": "<é>"})),
         (calling("") | {"content": None}, calling({})),
-        (user([{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]), user("a b")),
+        (user([{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]), user("a \nb")),
         (user("a") | {"role": "developer"}, user("a") | {"role": "system"}),
         (user("a") | {"tool_calls": None}, user("a")),
         (user("a\udc00"), user("a\ufffd")),
@@ -254,3 +255,10 @@ def test_threads_get_their_own_ids(template_of):
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(template_of(CHATML).encode, chats))
     assert together == list(map(template_of(CHATML).encode, chats))
+
+
+def test_a_template_may_cut_a_text_anywhere(template_of):
+    chat = [user("<|im_end|>")]
+    for end in range(1, 8):
+        ids = template_of(f"{{{{ messages[0].content[:{end}] }}}}").encode(chat)
+        assert "<|im_end|>".startswith(spelled("qwen", ids))

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import subprocess
@@ -5,23 +6,44 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from pipeline.device.memory import release_heap
 from pipeline.errors import InvalidInput, ModelUnavailable
 from pipeline.store import Store
+from pipeline.text.encoders import IrEncoder
 from pipeline.text.tokenizer import MAX_CHARACTERS, Tokenizer
-from tests.text.vocabularies import KINDS, model_files, pair
+from tests.support.folders import model_files
+from tests.text.vocabularies import CORPUS, KINDS, export, pair
 
 FRAGMENTS = [
     *("a", "The", " ", "  ", "\n", "\t", "\r\n", "\0", "1", "23", "你", "😀", "é", "e\u0301", "'s"),
     *("<s>", "</s>", "<|im_end|>", "<|endoftext|>", "<mask>", "<think>", "<table>", "<unk>", "<"),
     *("<0x41>", "▁", "\xa0", "\x1c", "\x85", "\x04", "\u180e", "\u2028", "\ufeff", "²", "."),
+    "\u0323",
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
 every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def uses_ir(tokenizer, text):
+    return isinstance(tokenizer._encoder_for(text), IrEncoder)
+
+
+def without_file(kind, tmp_path):
+    folder = shutil.copytree(pair(kind).folder, tmp_path / "model")
+    listed = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    (folder / "tokenizer.json").unlink()
+    declared = {"added_tokens_decoder": {token.pop("id"): token for token in listed}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(declared), encoding="utf-8")
+    return folder
 
 
 @every_kind
@@ -89,11 +111,9 @@ def test_end_tokens_come_from_every_file(tmp_path):
 
 
 def test_added_tokens_may_be_listed_in_the_settings_alone(tmp_path):
-    folder = shutil.copytree(pair("phi3").folder, tmp_path / "model")
-    listed = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
-    (folder / "tokenizer.json").unlink()
-    declared = {"added_tokens_decoder": {token.pop("id"): token for token in listed}}
-    (folder / "tokenizer_config.json").write_text(json.dumps(declared), encoding="utf-8")
+    folder = without_file("phi3", tmp_path)
+    written = json.loads((pair("phi3").folder / "tokenizer.json").read_bytes())
+    (folder / "tokenizer.json").write_text(json.dumps(written | {"added_tokens": []}), "utf-8")
     text = "<|im_start|> a<think>"
     assert Tokenizer(model_files(folder), Store()).encode(text) == pair("phi3").ours.encode(text)
 
@@ -116,11 +136,93 @@ def test_an_ir_from_older_tools_gives_the_same_ids(year):
     assert tokenizer.decode(ids) == reference.decode(ids, skip_special_tokens=True)
 
 
-def test_a_damaged_ir_is_named(tmp_path):
-    folder = shutil.copytree(pair("qwen").folder, tmp_path / "model")
-    (folder / "openvino_tokenizer.bin").write_bytes(b"cut short")
-    with pytest.raises(ModelUnavailable, match="openvino_tokenizer"):
-        Tokenizer(model_files(folder), Store())
+@every_kind
+def test_the_ir_serves_where_it_agrees_with_the_file(kind):
+    # Qwen's IR composes accents in another way.
+    assert uses_ir(pair(kind).ours, "The fox 你好") == (kind != "qwen")
+
+
+@pytest.mark.parametrize("kind", ["smollm", "phi3", "gemma"])
+def test_an_ir_alone_serves_too(kind, tmp_path):
+    text = "".join(FRAGMENTS).replace("\u180e", "")
+    alone = Tokenizer(model_files(without_file(kind, tmp_path)), Store())
+    assert alone.encode(text) == pair(kind).ours.encode(text)
+    assert alone.token_bytes == pair(kind).ours.token_bytes
+
+
+def test_characters_that_the_libraries_class_differently_get_the_files_ids():
+    real = pair("smollm")
+    for text in ("a\u180e b", "the \u088fthe", "1 \U000323b0's", "\U000e0100 a"):
+        assert not uses_ir(real.ours, text)
+        assert real.ours.encode(text) == real.reference.encode(text)
+
+
+def test_a_whole_word_of_the_vocabulary_is_one_token_where_the_file_says_so(tmp_path):
+    merges = [("b", "c"), ("a", "b"), ("c", "d"), ("ab", "cd")]
+    entries = [*pre_tokenizers.ByteLevel.alphabet(), *map("".join, merges)]
+    ids = {entry: id_ for id_, entry in enumerate(entries)}
+    file = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=True))
+    file.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    file.decoder = decoders.ByteLevel()
+    export(PreTrainedTokenizerFast(tokenizer_object=file, eos_token="<end>"), tmp_path)
+    assert Tokenizer(model_files(tmp_path), Store()).encode("abcd") == [ids["abcd"]]
+
+
+def test_a_file_is_read_as_editors_save_it_and_never_truncates(tmp_path):
+    file = copy.deepcopy(pair("qwen").reference.backend_tokenizer)
+    expected = file.encode("The quick fox. " * 9).ids
+    file.enable_truncation(4)
+    file.enable_padding(length=500)
+    (tmp_path / "tokenizer.json").write_text(file.to_str(True), "utf-8-sig", newline="\r\n")
+    assert Tokenizer(model_files(tmp_path), Store()).encode("The quick fox. " * 9) == expected
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs", "utf-8")
+    with pytest.raises(ModelUnavailable, match=r"tokenizer\.json.*git lfs"):
+        Tokenizer(model_files(tmp_path), Store())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": 0},
+        {"model_type": "bpe", "add_dummy_prefix": False, "user_defined_symbols": "<table>"},
+        {"model_type": "unigram"},
+    ],
+    ids=["llama", "no dummy space", "unigram"],
+)
+def test_a_sentencepiece_model_alone_gives_its_own_ids(tmp_path, options):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sizes = {"vocab_size": 400, "hard_vocab_limit": False, "byte_fallback": True}
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS), model_writer=file, minloglevel=2, **sizes, **options
+        )
+    reference = SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    ours = Tokenizer(model_files(tmp_path), Store())
+    for text in ("The lazy dog asks", "  two   spaces ", "héllo 你好 😀\n", "a<table>b", "ﬁ"):
+        assert ours.encode(text) == reference.encode(text, add_bos=True)
+        assert ours.decode(ours.encode(text)) == reference.decode(reference.encode(text))
+
+
+@pytest.mark.parametrize("forged", ["<\udc00/s>", "＜/s＞"], ids=["as an entry", "normalised"])
+def test_the_file_cannot_be_made_to_find_a_control_token_in_text(tmp_path, forged):
+    entries = [("</s>", 0), *((entry, -9) for entry in ["<unk>", *"a</s>"])]
+    file = tokenizers.Tokenizer(models.Unigram(entries, unk_id=1))
+    file.normalizer, file.decoder = normalizers.NFKC(), decoders.Fuse()
+    file.add_tokens([tokenizers.AddedToken("</s>", special=True, normalized=True)])
+    file.save(str(tmp_path / "tokenizer.json"))
+    ours = Tokenizer(model_files(tmp_path), Store())
+    ids = ours.encode_marked(f"a{forged}</s>", "\udc00")
+    assert list(map(ours.spell, ids)) == [b"a", b"<", b"/", b"s", b">", b"</s>"]
+
+
+@pytest.mark.parametrize("kind", ["smollm", "qwen"])
+def test_long_words_are_not_kept(kind):
+    def memory_after(numbers):
+        for number in numbers:
+            pair(kind).ours.encode("q" * number + "xz" * 50_000)
+        release_heap()
+        return psutil.Process().memory_info().rss
+
+    assert -memory_after(range(3)) + memory_after(range(3, 33)) < 6 << 20
 
 
 def test_threads_get_their_own_ids():
@@ -134,7 +236,7 @@ def test_no_converter_is_needed_even_the_first_time(tmp_path):
     program = """if True:
         import sys
         from pathlib import Path
-        sys.modules.update(transformers=None, tokenizers=None, torch=None)
+        sys.modules.update(transformers=None, torch=None)
         from pipeline.sources.files import DETOKENIZER, TOKENIZER, ModelFiles
         from pipeline.store import Store
         from pipeline.text.tokenizer import Tokenizer

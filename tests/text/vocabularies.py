@@ -21,9 +21,9 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from pipeline.sources.files import ModelFiles
 from pipeline.store import Store
 from pipeline.text.tokenizer import Tokenizer as PipelineTokenizer
+from tests.support.folders import model_files
 
 CORPUS = [
     "The quick brown fox jumps over the lazy dog, and the user asks the assistant a question.",
@@ -115,19 +115,6 @@ def export(reference, folder: Path):
     tokenizer, detokenizer = convert_tokenizer(reference, with_detokenizer=True, truncation=True)
     ov.save_model(tokenizer, folder / "openvino_tokenizer.xml")
     ov.save_model(detokenizer, folder / "openvino_detokenizer.xml")
-
-
-def model_files(folder: Path, config=None, generation_config=None):
-    return ModelFiles(
-        name=folder.name,
-        folder=folder,
-        graph=folder / "absent.xml",
-        weights=folder / "absent.bin",
-        tokenizer=folder / "openvino_tokenizer.xml",
-        detokenizer=folder / "openvino_detokenizer.xml",
-        config=config or {},
-        generation_config=generation_config or {},
-    )
 
 
 @dataclass(frozen=True)

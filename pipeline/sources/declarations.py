@@ -1,12 +1,11 @@
 """What the JSON files beside a tokenizer declare: added tokens, named tokens and end tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.sources.files import ModelFiles, read_settings
-
-DECLARING_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
@@ -34,20 +33,26 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
-def added_tokens(folder: Path, spellings: list[bytes]) -> list[AddedToken]:
+def named_texts(folder: Path) -> set[str]:
+    """transformers makes a control token of each token that the settings name."""
     settings = tokenizer_settings(folder)
-    listed = read_settings(folder / "tokenizer.json").get("added_tokens", [])
-    entries = {int(id_): entry for id_, entry in settings.get("added_tokens_decoder", {}).items()}
-    entries |= {entry["id"]: entry for entry in listed}
-
-    # transformers makes a control token of each token that the settings name.
     named = set(named_tokens(settings).values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
         if isinstance(settings.get(key), list):
             named.update(map(_text, settings[key]))
+    return named
+
+
+def added_tokens(folder: Path, id_of: Callable[[str], int | None]) -> list[AddedToken]:
+    """Those of the settings, in order. ``id_of`` looks a text up in the vocabulary."""
+    older = read_settings(folder / "added_tokens.json")
+    entries = {id_: {"content": text} for text, id_ in older.items()}
+    declared = tokenizer_settings(folder).get("added_tokens_decoder", {})
+    entries |= {int(id_): entry for id_, entry in declared.items()}
+    named = named_texts(folder)
     for text in named - {entry["content"] for entry in entries.values()}:
-        if text and text.encode() in spellings:
-            entries[spellings.index(text.encode())] = {"content": text}
+        if text and (id_ := id_of(text)) is not None:
+            entries[id_] = {"content": text}
 
     return [
         AddedToken(
@@ -62,13 +67,6 @@ def added_tokens(folder: Path, spellings: list[bytes]) -> list[AddedToken]:
     ]
 
 
-def spaces_first_text_only(folder: Path) -> bool:
-    """Whether the dummy space goes before the first text alone, and not after control tokens."""
-    first = read_settings(folder / "tokenizer.json").get("pre_tokenizer") or {}
-    steps = first.get("pretokenizers", [first])
-    return any(step.get("prepend_scheme") == "first" for step in steps)
-
-
 def end_ids(files: ModelFiles, ids_by_text: dict[str, int]) -> frozenset[int]:
     """Files often disagree, and a model that was tuned for chat may use any of their answers."""
     declared: list[object] = []
@@ -76,7 +74,7 @@ def end_ids(files: ModelFiles, ids_by_text: dict[str, int]) -> frozenset[int]:
         value = config.get("eos_token_id")
         declared += value if isinstance(value, list) else [value]
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        text = _text(read_settings(files.folder / name).get("eos_token"))
+        text = _text(read_settings(files.text_folder / name).get("eos_token"))
         declared.append(ids_by_text.get(text))
     return frozenset(id_ for id_ in declared if isinstance(id_, int) and id_ >= 0)
 

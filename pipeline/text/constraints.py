@@ -1,0 +1,100 @@
+"""Decides which schemas a reply is held to, and names the tool and field of one that cannot be."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.errors import InvalidInput
+from pipeline.reply import ToolCall
+from pipeline.text.grammar import Grammar, GrammarCompiler, cause_of, refusal
+from pipeline.text.grammar_trial import TOO_COMPLEX, problems_of
+from pipeline.text.reply_grammar import reply_grammar
+from pipeline.text.schema import Schema, rule_of
+from pipeline.text.schema_keywords import COMBINERS
+from pipeline.text.sets import without_repeats
+from pipeline.text.thinking import Thinking
+from pipeline.text.tools import ToolUse
+
+# A plain grammar up to this size needs no trial. llguidance's stack grows with the properties.
+_SMALL_CHARACTERS = 8000
+
+
+@dataclass(frozen=True)
+class Constraints:
+    answer: Schema | None
+    tools: ToolUse | None
+    arguments: dict[str, Schema]  # by tool
+
+    @classmethod
+    def of(cls, json_schema: Mapping[str, Any] | None, tools: ToolUse | None) -> "Constraints":
+        """A tool that is not strict keeps its schema only where the reply cannot be free text."""
+        answer = None if json_schema is None else Schema.of(json_schema, "json_schema")
+        arguments = {}
+        for name, function in tools.functions.items() if tools else ():
+            if function.get("strict"):
+                arguments[name] = _arguments_schema(function)
+            elif tools and (tools.required or answer):
+                with suppress(InvalidInput):
+                    arguments[name] = _arguments_schema(function)
+        return cls(answer, tools, arguments)
+
+    def __bool__(self) -> bool:
+        return bool(self.answer or self.arguments or (self.tools and self.tools.required))
+
+    def compile(
+        self, compiler: GrammarCompiler, thinking: Thinking
+    ) -> tuple[Grammar, "Constraints"]:
+        """Also returns what the grammar enforces."""
+        try:
+            return self._compile(compiler, thinking), self
+        except InvalidInput:
+            enforceable = self._enforceable()
+        return enforceable._compile(compiler, thinking), enforceable
+
+    def finished_call(self, call: ToolCall) -> ToolCall:
+        schema = self.arguments.get(call.name)
+        if schema and schema.has_sets:
+            return replace(call, arguments=without_repeats(call.arguments, schema))
+        return call
+
+    def _compile(self, compiler: GrammarCompiler, thinking: Thinking) -> Grammar:
+        lark = reply_grammar(self.answer, self.tools, self.arguments, thinking)
+        schemas = [*filter(None, [self.answer]), *self.arguments.values()]
+        name = schemas[0].name if len(schemas) == 1 else "the request's schemas together"
+        is_safe = len(lark) <= _SMALL_CHARACTERS and all(schema.is_plain for schema in schemas)
+        if not is_safe and (problem := problems_of(lark)[0]):
+            raise refusal(name, problem)
+        return compiler.compile(lark, name)
+
+    def _enforceable(self) -> "Constraints":
+        """Without the schemas that llguidance refuses, unless one of them was demanded."""
+        functions = self.tools.functions if self.tools else {}
+        strict = {name: s for name, s in self.arguments.items() if functions[name].get("strict")}
+        demanded = [*filter(None, [self.answer]), *strict.values()]
+        loose = {name: schema for name, schema in self.arguments.items() if name not in strict}
+        problems = problems_of(*(f"start: {each.rule}" for each in (*demanded, *loose.values())))
+        for schema, problem in zip(demanded, problems, strict=False):
+            if problem:
+                raise refusal(schema.name + _place_of(problem, schema), problem)
+        tried = zip(loose.items(), problems[len(demanded) :], strict=False)
+        return replace(self, arguments=strict | dict(item for item, bad in tried if not bad))
+
+
+def _arguments_schema(function: Mapping[str, Any]) -> Schema:
+    """Like a signature, a plain list of properties admits no other arguments."""
+    schema = {"type": "object", **function.get("parameters", {"properties": {}})}
+    if "properties" in schema and COMBINERS.isdisjoint(schema):
+        schema.setdefault("additionalProperties", False)
+    return Schema.of(schema, f"the parameters of {function['name']!r}")
+
+
+def _place_of(problem: str, schema: Schema) -> str:
+    """Where the first part is that has the same problem by itself."""
+    if problem == TOO_COMPLEX:
+        return ""
+    found = problems_of(*(f"start: {rule_of(part)}" for _, part in schema.fields))
+    for (place, _), own in zip(schema.fields, found, strict=False):
+        if own and cause_of(own) == cause_of(problem):
+            return f" at {place[-200:]}"
+    return ""

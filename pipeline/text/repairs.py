@@ -1,0 +1,186 @@
+"""Reshapes a conversation that a chat template would refuse, or would drop a part of."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import groupby, takewhile
+from typing import Any
+
+from pipeline.errors import InvalidInput
+from pipeline.reply import Message
+from pipeline.text.messages import map_strings
+from pipeline.text.tool_formats import ToolFormat
+
+Chat = list[Message]
+Repair = Callable[[Chat], Chat]
+
+_SYSTEM_ROLES = ("system", "developer")
+_TAG_EDGE = "8091726354"  # digits, which no filter of a template changes
+# Given a bare or tagged result, SmolLM2-1.7B-Instruct repeats its call instead of answering.
+_RESULT = "The function returned:\n{}\n\n"
+_AFTER_RESULTS = "Use this to answer my question in plain text."
+
+
+def fitted(
+    chat: Chat, render: Callable[[Chat], str], call_format: Callable[[], ToolFormat]
+) -> Chat:
+    """``chat`` with only the repairs that ``render`` needs to show all of its text.
+
+    The trials have a tag in place of each text, so what is said has no bearing on them.
+    """
+    trial, tags = _tagged(chat)
+
+    def problem(repairs: Sequence[Repair]) -> str | None:
+        try:
+            shown = set(render(_repaired(trial, repairs)).split(_TAG_EDGE))
+        except InvalidInput as error:
+            return str(error)
+        lost = next((where for tag, where in tags.items() if tag not in shown), None)
+        return lost and f"The model's chat template leaves out {lost}, in every form."
+
+    if (original_problem := problem([])) is None:
+        return chat
+    as_text = partial(with_calls_as_text, call_format=call_format)
+    # Together, these leave only turns of the user and the assistant, by turns.
+    repairs: list[Repair] = [
+        _with_short_call_ids,
+        as_text,
+        with_results_from_user,
+        _without_empty_replies,
+        _with_one_opening_system,
+        _with_late_system_from_user,
+        _with_system_in_first_turn,
+        _with_user_first,
+        _with_runs_joined,
+    ]
+    if problem(repairs):
+        raise InvalidInput(original_problem)
+    # Those that change most are the first to be done without.
+    drastic = [_with_system_in_first_turn, as_text, with_results_from_user]
+    for repair in drastic + [each for each in repairs[::-1] if each not in drastic]:
+        others = [each for each in repairs if each is not repair]
+        repairs = repairs if problem(others) else others
+    return _repaired(chat, repairs)
+
+
+def with_calls_as_text(chat: Chat, call_format: Callable[[], ToolFormat]) -> Chat:
+    def rewritten(message: Message) -> Message:
+        form, rest = call_format(), dict(message)
+        calls = [call["function"] for call in rest.pop("tool_calls")]
+        written = (form.separator or "\n").join(
+            as_json({"name": call["name"], form.arguments_key: call["arguments"]}) for call in calls
+        )
+        block = form.opener + form.before + written + form.after + form.closer
+        return rest | {"content": "\n".join(filter(None, (message["content"], block)))}
+
+    return [rewritten(message) if "tool_calls" in message else message for message in chat]
+
+
+def with_results_from_user(chat: Chat) -> Chat:
+    changed: Chat = []
+    for role, run in groupby(chat, lambda message: message["role"]):
+        if role == "tool":
+            results = "".join(_RESULT.format(message["content"]) for message in run)
+            changed.append({"role": "user", "content": results + _AFTER_RESULTS})
+        else:
+            changed += run
+    return changed
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _with_short_call_ids(chat: Chat) -> Chat:
+    """Nine letters and digits, as Mistral's templates insist on."""
+
+    def shortened(fields: Message, key: str) -> Message:
+        return fields | {key: hashlib.sha256(str(fields.get(key)).encode()).hexdigest()[:9]}
+
+    def changed(message: Message) -> Message:
+        if "tool_calls" in message:
+            return message | {"tool_calls": [shortened(c, "id") for c in message["tool_calls"]]}
+        return shortened(message, "tool_call_id") if message["role"] == "tool" else message
+
+    return list(map(changed, chat))
+
+
+def _without_empty_replies(chat: Chat) -> Chat:
+    return [m for m in chat if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+
+
+def _with_one_opening_system(chat: Chat) -> Chat:
+    opening = _opening(chat)
+    return [_joined(opening) | {"role": "system"}, *chat[len(opening) :]] if opening else chat
+
+
+def _with_late_system_from_user(chat: Chat) -> Chat:
+    """In its place, so that the turns before it keep their tokens. Likewise any unusual role."""
+    opening, usual = _opening(chat), ("user", "assistant", "tool")
+    rest = chat[len(opening) :]
+    return opening + [each if each["role"] in usual else each | {"role": "user"} for each in rest]
+
+
+def _with_system_in_first_turn(chat: Chat) -> Chat:
+    count = len(_opening(chat))
+    if count and count < len(chat) and chat[count]["role"] == "user":
+        count += 1
+    return [_joined(chat[:count]) | {"role": "user"}, *chat[count:]] if count else chat
+
+
+def _with_user_first(chat: Chat) -> Chat:
+    opening = _opening(chat)
+    rest = chat[len(opening) :]
+    if rest and rest[0]["role"] == "user":
+        return chat
+    return [*opening, {"role": "user", "content": ""}, *rest]
+
+
+def _with_runs_joined(chat: Chat) -> Chat:
+    changed: Chat = []
+    for role, run in groupby(chat, lambda message: message["role"]):
+        messages = list(run)
+        changed += messages if role == "tool" else [_joined(messages)]
+    return changed
+
+
+def _opening(chat: Chat) -> Chat:
+    return list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, chat))
+
+
+def _joined(run: Chat) -> Message:
+    joined = run[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in run)))}
+    calls = [call for message in run for call in message.get("tool_calls", ())]
+    return joined | {"tool_calls": calls} if calls else joined
+
+
+def _repaired(chat: Chat, repairs: Sequence[Repair]) -> Chat:
+    return reduce(lambda changed, repair: repair(changed), repairs, chat)
+
+
+def _tagged(chat: Chat) -> tuple[Chat, dict[str, str]]:
+    """Also says where each tag is."""
+    places: dict[str, str] = {}
+
+    def tag(place: str) -> str:
+        places[name := f"-{len(places)}-"] = place
+        return _TAG_EDGE + name + _TAG_EDGE
+
+    def with_tag(call: Message, place: str) -> Message:
+        given, new = call["function"]["arguments"], tag(place)
+        arguments = new if isinstance(given, str) else map_strings(given, _letters) | {"tag": new}
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    tagged = list(map(dict, chat))
+    for index, message in enumerate(tagged):
+        if message["content"].strip():
+            message["content"] = tag(f"the text of messages[{index}]")
+        if calls := message.get("tool_calls"):
+            place = f"a call in messages[{index}]"
+            message["tool_calls"] = [with_tag(call, place) for call in calls]
+    return tagged, places
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalpha, text[:32]))

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pipeline.errors import InvalidInput, StorageError
-from pipeline.store import Lease, unleased
+from pipeline.store import ScratchFolder
 
 FORMAT = "static-llm-pipeline.conversation"
 VERSION = 1
-
-_DRAFTS, _LEASE = ".saving-", "lease"
 
 Metadata = dict[str, str]
 Tensors = dict[str, np.ndarray]
@@ -32,7 +28,6 @@ def write(path: str | Path, metadata: Metadata, tensors: Tensors) -> None:
     try:
         target = _resolved(path)
         _check_replaceable(target)
-        _remove_abandoned_drafts(target.parent)
         with _draft_in(target.parent) as draft:
             save_file(tensors, draft, metadata)
             draft.chmod(0o600)
@@ -75,24 +70,11 @@ def damaged(path: str | Path) -> InvalidInput:
 @contextmanager
 def _draft_in(parent: Path) -> Iterator[Path]:
     """A private folder keeps the file unreadable to others from its first byte."""
-    with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=parent) as folder:
-        Path(folder, _LEASE).touch()
-        lease = Lease(Path(folder, _LEASE))
-        try:
-            yield Path(folder, "draft")
-        finally:
-            lease.release()
-
-
-def _remove_abandoned_drafts(parent: Path) -> None:
-    """What a killed save has left. One that is alive takes its lease before it writes."""
-    for folder in parent.glob(_DRAFTS + "?" * 8):
-        with suppress(OSError):
-            # safetensors writes under a temporary name first.
-            if any(file.name.startswith(("draft", ".tmp")) for file in folder.iterdir()):
-                with unleased(folder / _LEASE):
-                    (folder / _LEASE).unlink(missing_ok=True)  # Windows refuses while it is held
-                shutil.rmtree(folder)
+    folder = ScratchFolder(parent, ".saving-")
+    try:
+        yield folder.path / "draft"
+    finally:
+        folder.remove()
 
 
 def _resolved(path: str | Path) -> Path:

@@ -114,7 +114,6 @@ def _describe(
     name: str, folder: Path, checkpoint: Path | None = None, just_exported: bool = False
 ) -> ModelFiles:
     graph, weights = folder / files.GRAPH, folder / files.WEIGHTS
-    generation_configs = (each / files.GENERATION_CONFIG for each in (checkpoint, folder) if each)
     return ModelFiles(
         name=name,
         folder=folder,
@@ -123,7 +122,7 @@ def _describe(
         tokenizer=folder / files.TOKENIZER,
         detokenizer=folder / files.DETOKENIZER,
         config=files.read_settings(folder / files.CONFIG),
-        generation_config=next(filter(None, map(files.read_settings, generation_configs)), {}),
+        generation_config=files.read_settings((checkpoint or folder) / files.GENERATION_CONFIG),
         stamp=files.stamp_of(graph, weights),
         checkpoint=checkpoint,
         just_exported=just_exported,

@@ -47,7 +47,7 @@ def added_tokens(folder: Path, id_of: Callable[[str], int | None]) -> list[Added
     """Those of the settings, in order. ``id_of`` looks a text up in the vocabulary."""
     older = read_settings(folder / "added_tokens.json")
     entries = {id_: {"content": text} for text, id_ in older.items()}
-    declared = tokenizer_settings(folder).get("added_tokens_decoder", {})
+    declared = tokenizer_settings(folder).get("added_tokens_decoder") or {}
     entries |= {int(id_): entry for id_, entry in declared.items()}
     named = named_texts(folder)
     for text in named - {entry["content"] for entry in entries.values()}:

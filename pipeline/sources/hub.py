@@ -75,16 +75,15 @@ def complete(hub_id: str, folder: Path, store: Store) -> None:
     try:  # kept, so that a model that never had a template needs no network
         label = f"{hub_id}: the names of its files"
         names = json.loads(store.remember("listings", [hub_id, folder.name], ask, label=label))
-    except ModelUnavailable:
+        for name in sorted(set(files.text_files(names)) - files.names_in(folder)):
+            with _explaining(hub_id):
+                _fetch(hub_id, name, folder.name)
+    except PipelineError:
         log.warning(
-            "The download of %s may lack its chat template or settings, and the Hub cannot be "
-            "asked for them now.",
+            "The download of %s may lack its chat template or settings, which cannot be fetched "
+            "now.",
             hub_id,
         )
-        return
-    for name in sorted(set(files.text_files(names)) - files.names_in(folder)):
-        with _explaining(hub_id):
-            _fetch(hub_id, name, folder.name)
 
 
 def _may_lack_files(folder: Path) -> bool:

@@ -3,6 +3,6 @@
 from pipeline.store.entries import Entry, Store
 from pipeline.store.failures import is_disk_full
 from pipeline.store.hashes import digest
-from pipeline.store.leases import Lease, unleased
+from pipeline.store.leases import ScratchFolder
 
-__all__ = ["Entry", "Lease", "Store", "digest", "is_disk_full", "unleased"]
+__all__ = ["Entry", "ScratchFolder", "Store", "digest", "is_disk_full"]

@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import time
 import uuid
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ import platformdirs
 from pipeline.errors import InvalidInput, StorageError
 from pipeline.store.failures import explaining_failures
 from pipeline.store.hashes import code_hash, digest, quick_stamp, remembered_hash
-from pipeline.store.leases import Lease, unleased
+from pipeline.store.leases import Lease, ScratchFolder, unleased
 from pipeline.store.manifest import MANIFEST, file_sizes, read_manifest, seal
 
 if TYPE_CHECKING:
@@ -168,9 +167,8 @@ class Store:
 
     @cached_property
     def _temporary(self) -> "Store":
-        store = Store(tempfile.mkdtemp(prefix="static-llm-pipeline-"))
-        weakref.finalize(self, shutil.rmtree, store.root, ignore_errors=True)
-        return store
+        self._scratch_folder = ScratchFolder(Path(tempfile.gettempdir()), "static-llm-pipeline-")
+        return Store(self._scratch_folder.path)
 
     def _fetch(self, kind: str, key: object, build: Build, label: str) -> Path:
         if found := self.find(kind, key):

@@ -4,7 +4,9 @@ Windows needs no lock for this: it neither moves nor deletes a folder that has a
 """
 
 import os
+import shutil
 import sys
+import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +14,8 @@ from pathlib import Path
 
 if sys.platform != "win32":
     import fcntl
+
+_LEASE = "lease"
 
 
 class Lease:
@@ -36,3 +40,24 @@ def unleased(file: Path) -> Iterator[None]:
     with file.open("rb+") as stream:
         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
+
+
+class ScratchFolder:
+    """A private folder. If its process is killed, the next one with that prefix removes it."""
+
+    def __init__(self, parent: Path, prefix: str) -> None:
+        for folder in parent.glob(prefix + "?" * 8):
+            with suppress(OSError):
+                # A new one takes its lease before it holds anything else.
+                if not folder.is_symlink() and any(f.name != _LEASE for f in folder.iterdir()):
+                    with unleased(folder / _LEASE):
+                        (folder / _LEASE).unlink(missing_ok=True)  # Windows refuses if it is held
+                    shutil.rmtree(folder)
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        (self.path / _LEASE).touch()
+        self.remove = weakref.finalize(self, _remove, self.path, Lease(self.path / _LEASE))
+
+
+def _remove(folder: Path, lease: Lease) -> None:
+    lease.release()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.errors import InvalidInput
+from pipeline.errors import InvalidInput, PipelineError
 from pipeline.reply import ToolCall
 from pipeline.text.grammar import Grammar, GrammarCompiler, cause_of, refusal
 from pipeline.text.grammar_trial import TOO_COMPLEX, problems_of
@@ -47,10 +47,12 @@ class Constraints:
     ) -> tuple[Grammar, "Constraints"]:
         """Also returns what the grammar enforces."""
         try:
-            return self._compile(compiler, thinking), self
-        except InvalidInput:
+            with suppress(InvalidInput):
+                return self._compile(compiler, thinking), self
             enforceable = self._enforceable()
-        return enforceable._compile(compiler, thinking), enforceable
+            return enforceable._compile(compiler, thinking), enforceable
+        except OSError as error:
+            raise PipelineError(f"Cannot start Python to check the schema in: {error}.") from error
 
     def finished_call(self, call: ToolCall) -> ToolCall:
         schema = self.arguments.get(call.name)
@@ -62,8 +64,7 @@ class Constraints:
         lark = reply_grammar(self.answer, self.tools, self.arguments, thinking)
         schemas = [*filter(None, [self.answer]), *self.arguments.values()]
         name = schemas[0].name if len(schemas) == 1 else "the request's schemas together"
-        is_safe = len(lark) <= _SMALL_CHARACTERS and all(schema.is_plain for schema in schemas)
-        if not is_safe and (problem := problems_of(lark)[0]):
+        if not _is_safe(lark, schemas) and (problem := problems_of(lark)[0]):
             raise refusal(name, problem)
         return compiler.compile(lark, name)
 
@@ -72,7 +73,9 @@ class Constraints:
         functions = self.tools.functions if self.tools else {}
         strict = {name: s for name, s in self.arguments.items() if functions[name].get("strict")}
         demanded = [*filter(None, [self.answer]), *strict.values()]
-        loose = {name: schema for name, schema in self.arguments.items() if name not in strict}
+        # Those that may end the trial come last.
+        by_risk = sorted(self.arguments.items(), key=lambda i: not _is_safe(i[1].rule, [i[1]]))
+        loose = {name: schema for name, schema in by_risk if name not in strict}
         problems = problems_of(*(f"start: {each.rule}" for each in (*demanded, *loose.values())))
         for schema, problem in zip(demanded, problems, strict=False):
             if problem:
@@ -87,6 +90,10 @@ def _arguments_schema(function: Mapping[str, Any]) -> Schema:
     if "properties" in schema and COMBINERS.isdisjoint(schema):
         schema.setdefault("additionalProperties", False)
     return Schema.of(schema, f"the parameters of {function['name']!r}")
+
+
+def _is_safe(lark: str, schemas: list[Schema]) -> bool:
+    return len(lark) <= _SMALL_CHARACTERS and all(schema.is_plain for schema in schemas)
 
 
 def _place_of(problem: str, schema: Schema) -> str:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 def cause_of(problem: str) -> str:
     """The rest of llguidance's message quotes the grammar, which the user never saw."""
+    if (
+        "oneOf constraints are not supported" in problem
+    ):  # it goes on with advice that is not for users
+        return "the branches of a oneOf may overlap, which anyOf would allow"
     first, *rest = problem.strip().splitlines()
     details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
     return "".join([first.rpartition("JSON schema: ")[2], *details[:1]])[:300].rstrip(":.")

@@ -20,9 +20,23 @@ TOO_COMPLEX = "it takes too much memory or time to compile"
 _STACK_BYTES = 768 << 10  # a thread on Windows has 1 MB
 
 
-@lru_cache(maxsize=16)
+class _Unfinished(Exception):
+    """Holds the results so far. They are not remembered, as the machine may only have been busy."""
+
+
 def problems_of(*grammars: str) -> list[str]:
-    """For each grammar llguidance's error, or "". It ends early at one that is ``TOO_COMPLEX``."""
+    """For each grammar llguidance's error, or "". It ends early at one that is ``TOO_COMPLEX``.
+
+    Raises ``OSError`` if no trial can be made.
+    """
+    try:
+        return _tried(grammars)
+    except _Unfinished as unfinished:
+        return [*unfinished.args, TOO_COMPLEX]
+
+
+@lru_cache(maxsize=16)
+def _tried(grammars: tuple[str, ...]) -> list[str]:
     import psutil
 
     command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
@@ -41,14 +55,20 @@ def problems_of(*grammars: str) -> list[str]:
                         break
         finally:
             child.kill()
-    found = [json.loads(line) for line in talk.result()[0].split(b"\n")[:-1]]
-    return found if len(found) == len(grammars) else [*found, TOO_COMPLEX]
+    started, *lines = talk.result()[0].split(b"\n")
+    if started.strip() != b"started":
+        raise OSError(f"it ended with status {child.returncode}")
+    found = list(map(json.loads, lines[:-1]))
+    if len(found) < len(grammars):
+        raise _Unfinished(*found)
+    return found
 
 
 def _report() -> None:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
+    print("started", flush=True)
     for grammar in json.load(sys.stdin.buffer):
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         print(json.dumps(matcher.get_error()[:2000]), flush=True)

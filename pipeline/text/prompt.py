@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.errors import InvalidInput
 from pipeline.reply import Message
-from pipeline.text.messages import checked_copy, normalise
+from pipeline.text.messages import QUOTED, checked_copy, normalise
 from pipeline.text.repairs import as_json, fitted, with_calls_as_text, with_results_from_user
 from pipeline.text.template import ChatTemplate, TemplateArgs
 from pipeline.text.tool_formats import HERMES, TOOLS_SLOT, ToolFormat, format_for
@@ -47,6 +47,8 @@ class PromptBuilder:
 
         source = self._template.source_for(tools)
         chat = checked_copy(normalise(messages, source))
+        for message in chat:
+            message.pop(QUOTED, None)  # only a repair may set it
         if "tool_calls" not in source:
             chat = with_calls_as_text(chat, call_format)
             if not re.search(r"""(['"])tool\1""", source):
@@ -80,10 +82,15 @@ def _spelled_out(tool: Tool) -> Tool:
 
 
 def _described(schema: Any) -> dict[str, Any]:
+    """Hermes's template can name neither a list of types nor null."""
     described = {"description": ""} | (schema if isinstance(schema, dict) else {})
-    if isinstance(types := described.get("type"), list):
+    if (types := described.get("type")) == "null" or isinstance(types, list):
         del described["type"]
-        described.setdefault("anyOf", [{"type": each} for each in types])
+        described.setdefault(
+            "anyOf", [{"type": t} for t in ([types] if types == "null" else types)]
+        )
+    if isinstance(values := described.get("additionalProperties"), dict):
+        described["additionalProperties"] = _described(values)
     return described
 
 

@@ -7,9 +7,9 @@ from functools import partial, reduce
 from itertools import groupby, takewhile
 from typing import Any
 
-from pipeline.errors import InvalidInput
+from pipeline.errors import InvalidInput, PipelineError
 from pipeline.reply import Message
-from pipeline.text.messages import map_strings
+from pipeline.text.messages import QUOTED, map_strings
 from pipeline.text.tool_formats import ToolFormat
 
 Chat = list[Message]
@@ -31,15 +31,15 @@ def fitted(
     """
     trial, tags = _tagged(chat)
 
-    def problem(repairs: Sequence[Repair]) -> str | None:
+    def problem(repaired: Chat) -> PipelineError | None:
         try:
-            shown = set(render(_repaired(trial, repairs)).split(_TAG_EDGE))
-        except InvalidInput as error:
-            return str(error)
+            shown = set(render(repaired).split(_TAG_EDGE))
+        except PipelineError as error:
+            return error
         lost = next((where for tag, where in tags.items() if tag not in shown), None)
-        return lost and f"The model's chat template leaves out {lost}, in every form."
+        return InvalidInput(f"The model's chat template leaves out {lost}.") if lost else None
 
-    if (original_problem := problem([])) is None:
+    if (original_problem := problem(trial)) is None:
         return chat
     as_text = partial(with_calls_as_text, call_format=call_format)
     # Together, these leave only turns of the user and the assistant, by turns.
@@ -54,13 +54,14 @@ def fitted(
         _with_user_first,
         _with_runs_joined,
     ]
-    if problem(repairs):
-        raise InvalidInput(original_problem)
+    if problem(accepted := _repaired(trial, repairs)):
+        raise original_problem
     # Those that change most are the first to be done without.
     drastic = [_with_system_in_first_turn, as_text, with_results_from_user]
     for repair in drastic + [each for each in repairs[::-1] if each not in drastic]:
         others = [each for each in repairs if each is not repair]
-        repairs = repairs if problem(others) else others
+        if (repaired := _repaired(trial, others)) == accepted or not problem(repaired):
+            repairs, accepted = others, repaired
     return _repaired(chat, repairs)
 
 
@@ -68,11 +69,11 @@ def with_calls_as_text(chat: Chat, call_format: Callable[[], ToolFormat]) -> Cha
     def rewritten(message: Message) -> Message:
         form, rest = call_format(), dict(message)
         calls = [call["function"] for call in rest.pop("tool_calls")]
-        written = (form.separator or "\n").join(
-            as_json({"name": call["name"], form.arguments_key: call["arguments"]}) for call in calls
-        )
+        quoted = [as_json({"name": c["name"], form.arguments_key: c["arguments"]}) for c in calls]
+        written = (form.separator or "\n").join(quoted)
         block = form.opener + form.before + written + form.after + form.closer
-        return rest | {"content": "\n".join(filter(None, (message["content"], block)))}
+        content = "\n".join(filter(None, (message["content"], block)))
+        return rest | {"content": content, QUOTED: quoted}
 
     return [rewritten(message) if "tool_calls" in message else message for message in chat]
 
@@ -151,8 +152,10 @@ def _opening(chat: Chat) -> Chat:
 
 def _joined(run: Chat) -> Message:
     joined = run[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in run)))}
-    calls = [call for message in run for call in message.get("tool_calls", ())]
-    return joined | {"tool_calls": calls} if calls else joined
+    for key in ("tool_calls", QUOTED):
+        if together := [each for message in run for each in message.get(key, ())]:
+            joined[key] = together
+    return joined
 
 
 def _repaired(chat: Chat, repairs: Sequence[Repair]) -> Chat:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,7 +14,6 @@ from pipeline.text.schema_keywords import (
     IS_SET,
     Keywords,
     Unenforceable,
-    is_number,
     own_rules,
     string_rules,
     with_plain_properties,
@@ -21,7 +21,9 @@ from pipeline.text.schema_keywords import (
 
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 64  # of the JSON
-MAX_REFERENCE_DEPTH = 128  # of schemas within schemas, where each $ref is followed
+MAX_REFERENCE_DEPTH = 200  # of schemas within schemas, where each $ref is followed
+# References let a small schema have its parts read many times.
+_MOST_VALUES_READ = 3 * MAX_SCHEMA_CHARACTERS
 
 Node = Keywords | bool
 
@@ -29,6 +31,7 @@ Node = Keywords | bool
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_NOTES = {"title", "description"}
 _SCHEMA_MAPS = ("properties", "patternProperties")
 # With these, or a combiner beside another keyword, llguidance multiplies schemas or regexes.
 _INTERSECTING = {"allOf", "oneOf", "pattern", "patternProperties", "multipleOf"}
@@ -46,7 +49,10 @@ class Schema:
     def of(cls, schema: Mapping[str, Any], name: str) -> "Schema":
         check_json(schema, name, MAX_SCHEMA_CHARACTERS)
         rewriter = _Rewriter(json.loads(json.dumps(schema)), name)
-        root = rewriter.reference(rewriter.source, "#", depth=0)
+        try:
+            root = rewriter.reference(rewriter.source, "#", depth=0)
+        except RecursionError:
+            raise InvalidInput(f"{name} is nested too deeply, with $ref. Flatten it.") from None
         root |= {"$defs": rewriter.definitions}
         has_sets = any(IS_SET in own for _, own in rewriter.fields)
         return cls(name, root, rewriter.fields, rewriter.is_plain, has_sets)
@@ -89,20 +95,22 @@ class _Rewriter:
         self.definitions: dict[str, Node] = {}
         self.fields: list[tuple[str, Keywords]] = []
         self.is_plain = True
-        self._numbers: dict[tuple[int, str | None], str] = {}
+        self._numbers: dict[tuple[int, tuple[str, ...]], str] = {}
         self._heights: dict[str, int] = {}  # of the definitions that are finished
-        self._deepest = 0
+        self._deepest = self._values_read = 0
         anchored = (node for node in _nodes(source) if isinstance(node, dict))
         self._anchors = {f"#{node['$anchor']}": node for node in anchored if "$anchor" in node}
 
-    def reference(self, target: Any, place: str, depth: int, tag: str | None = None) -> Keywords:
-        """Rewrites ``target`` once, however often it is used. It must have the property ``tag``."""
-        if (number := self._numbers.get((id(target), tag))) is None:
-            number = self._numbers[id(target), tag] = str(len(self._numbers))
+    def reference(
+        self, target: Any, place: str, depth: int, tags: tuple[str, ...] = ()
+    ) -> Keywords:
+        """Rewrites ``target`` once, however often it is used. It must have those properties."""
+        if (number := self._numbers.get((id(target), tags))) is None:
+            number = self._numbers[id(target), tags] = str(len(self._numbers))
             outer, self._deepest = self._deepest, depth
             node = self._node(target, place, depth)
-            if tag is not None and isinstance(node, dict):
-                node["required"] = [*node.get("required", ()), tag]
+            if tags and isinstance(node, dict):
+                node["required"] = [*node.get("required", ()), *tags]
             self.definitions[number], self._heights[number] = node, self._deepest - depth
             self._deepest = max(self._deepest, outer)
         self.is_plain &= number in self._heights  # or else it is recursive
@@ -113,6 +121,7 @@ class _Rewriter:
         try:
             self._deepest = max(self._deepest, depth)
             node = self._rewritten(schema, place, depth) if depth <= MAX_REFERENCE_DEPTH else False
+            self.is_plain &= self._deepest <= MAX_SCHEMA_DEPTH
             if self._deepest > MAX_REFERENCE_DEPTH:
                 raise Unenforceable(f"is nested over {MAX_REFERENCE_DEPTH} levels deep, with $ref")
         except Unenforceable as error:
@@ -128,14 +137,16 @@ class _Rewriter:
             raise Unenforceable("must be a schema: an object, true or false")
         if schema.get("not") in ({}, True):
             return False
-        literals = _nodes([schema.get("const"), schema.get("enum")])
-        if any(is_number(value) and abs(value) > 2**53 for value in literals):
+        literals = self._read([schema.get("const"), schema.get("enum"), list(schema)])
+        if any(isinstance(value, int) and abs(value) > 2**53 for value in literals):
             raise Unenforceable("has a const or enum number above 2**53, which would be rounded")
-        inside = (node for node in _nodes(schema) if isinstance(node, dict))
-        if depth and "$id" in schema and any("$ref" in node for node in inside):
+        inside = self._read(schema) if depth and "$id" in schema else ()
+        if any(isinstance(node, dict) and "$ref" in node for node in inside):
             raise Unenforceable("has an $id, which gives each $ref in it another meaning")
 
-        schema = with_plain_properties(schema, self._followed(schema.get("propertyNames", True)))
+        names = self._followed(schema.get("propertyNames", True))
+        self._read(names)
+        schema = with_plain_properties(schema, names)
         own, strings = own_rules(schema), string_rules(schema)
         node = dict(own)
         for key, value in schema.items():
@@ -172,28 +183,55 @@ class _Rewriter:
         return {}
 
     def _tagged_union(self, branches: Any, place: str, depth: int) -> list[Keywords] | None:
-        """The branches of a ``oneOf``, if they are objects that one property tells apart."""
-        if not isinstance(branches, list) or len(branches) < 2:
-            return None
-        targets = list(map(self._followed, branches))
-        tags = list(map(_tags, targets))
-        for name in (name for name in tags[0] if all(name in each for each in tags)):
-            values = [value for each in tags for value in each[name]]
-            if len(set(values)) == len(values):
-                places = (each.get("$ref", f"{place}/{at}") for at, each in enumerate(branches))
-                pairs = zip(targets, map(str, places), strict=True)
-                return [self.reference(target, at, depth, name) for target, at in pairs]
-        return None
+        """The branches of a ``oneOf``, if they are objects that their properties tell apart."""
+        leaves = self._leaves(branches, place) if isinstance(branches, list) else []
+        tags = [_tags(leaf) for leaf, _ in leaves]
+        needed: list[dict[str, None]] = [{} for _ in leaves]
+        for one, other in combinations(range(len(leaves)), 2):
+            self._count(1 + sum(map(len, tags[one].values())))
+            shared = (name for name in tags[one] if name in tags[other])
+            name = next((n for n in shared if tags[one][n].isdisjoint(tags[other][n])), None)
+            if name is None:
+                return None
+            needed[one][name] = needed[other][name] = None
+        pairs = zip(leaves, needed, strict=True)
+        return [self.reference(leaf, at, depth, tuple(names)) for (leaf, at), names in pairs]
+
+    def _leaves(self, branches: list[Any], place: str) -> list[tuple[Any, str]]:
+        """With their places. A branch that is only another union gives its own."""
+        leaves = []
+        for at, branch in enumerate(branches):
+            target, own = self._followed(branch), f"{place}/{at}"
+            self._read(target)
+            match target:
+                case {"oneOf": list(inner), **rest} if rest.keys() <= {"discriminator", *_NOTES}:
+                    leaves += self._leaves(inner, f"{own}/oneOf")
+                case _:
+                    leaves.append((target, own if target is branch else branch["$ref"]))
+        return leaves
+
+    def _read(self, value: Any) -> list[Any]:
+        """All that ``value`` holds."""
+        values = list(_nodes(value))
+        self._count(len(values) + sum(len(each) // 16 for each in values if isinstance(each, str)))
+        return values
+
+    def _count(self, values: int) -> None:
+        self._values_read += values
+        if self._values_read > _MOST_VALUES_READ:
+            raise Unenforceable("makes the schema too large, once each $ref is followed")
 
     def _followed(self, schema: Any) -> Any:
         """What a schema that is only a reference refers to."""
-        if isinstance(schema, dict) and schema.keys() - {"title", "description"} == {"$ref"}:
+        if isinstance(schema, dict) and schema.keys() - _NOTES == {"$ref"}:
             return self._target(schema["$ref"])
         return schema
 
     def _target(self, reference: Any) -> Any:
         if not isinstance(reference, str) or not reference.startswith("#"):
-            raise Unenforceable(f"refers to {reference!r:.200}, which is not fetched")
+            raise Unenforceable(
+                f"refers to {reference!r:.200}, which is not fetched: put it under $defs"
+            )
         if reference in self._anchors:
             return self._anchors[reference]
         target: Any = self.source
@@ -206,14 +244,14 @@ class _Rewriter:
         raise Unenforceable(f"refers to {reference!r:.200}, which is missing")
 
 
-def _tags(schema: Any) -> dict[str, list[str | float]]:
+def _tags(schema: Any) -> dict[str, set[str | int]]:
     """The properties of an object that may have only a few values, with those values."""
     match schema:
         case {"type": "object", "properties": dict(properties)}:
             described = {k: each for k, each in properties.items() if isinstance(each, dict)}
             listed = {k: each.get("enum", [each.get("const")]) for k, each in described.items()}
             return {
-                name: values
+                name: set(values)
                 for name, values in listed.items()
                 if isinstance(values, list) and all(isinstance(v, str | int) for v in values)
             }

@@ -40,10 +40,16 @@ _FORMAT_PATTERNS = {
     "date-time": f"{_DATE}T{_TIME}",
     "uuid": _UUID.format(_HEX, _HEX, _HEX),
     **{f"uuid{version}": _UUID.format(_HEX, version, "[89abAB]") for version in range(1, 9)},
-    "base64": "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
+    "base64": "({0}{{4}})*({0}[AQgw]==|{0}{0}[AEIMQUYcgkosw048]=)?".format("[A-Za-z0-9+/]"),
     "fraction": r"-?\d+(/[1-9]\d*)?",
 }
 _BUILT_IN_FORMATS = {"duration", "email", "hostname", "ipv4", "ipv6", "uri"}
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+# llguidance takes only a pattern for a key.
+_KEY_FORMATS = {
+    "ipv4": {"pattern": rf"^{_OCTET}(\.{_OCTET}){{3}}$"},
+    "uri": {"pattern": r"^[a-z][a-z\d]*://[a-zA-Z\d.-]+(:\d+)?(/[\w.~/-]*)?(\?[\w.~=&-]*)?$"},
+}
 
 # Look-aheads in the patterns of zod and pydantic.
 _EMAIL = r"^(?!\.)(?!.*\.\.)"
@@ -72,6 +78,8 @@ def own_rules(schema: Keywords) -> Keywords:
         elif key in _COUNTS and is_number(value) and value == int(value):
             own[key] = min(int(value), _LARGEST_COUNT) if key.startswith("max") else int(value)
 
+    if isinstance(own.get("required"), bool):  # how draft 3 marked a property
+        del own["required"]
     required = own.get("required", [])
     if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
         raise Unenforceable("must list names under required")
@@ -98,7 +106,9 @@ def with_plain_properties(schema: Keywords, names: Any) -> Keywords:
     own, rules = own_rules(names), string_rules(names)
     if "format" in names and "pattern" in names:
         rules = rules[1:] or rules  # zod's pattern is that of its format
-    if own.get("minLength") or "maxLength" in own:
+    rules = [_KEY_FORMATS.get(rule.get("format", ""), rule) for rule in rules]
+    implied = (0, 1) if rules and "format" in names else (0,)
+    if own.get("minLength", 0) not in implied or "maxLength" in own:
         rules.append(
             {"pattern": rf"^[\s\S]{{{own.get('minLength', 0)},{own.get('maxLength', '')}}}$"}
         )
@@ -106,7 +116,7 @@ def with_plain_properties(schema: Keywords, names: Any) -> Keywords:
     value, known = schema.get("additionalProperties", True), schema.get("properties", {})
     closed, can_close = schema | {"additionalProperties": False}, "patternProperties" not in schema
     match listed, rules, known:
-        case _ if not COMBINERS.isdisjoint(names):
+        case _ if not COMBINERS.isdisjoint(names) or own.get("type", "string") != "string":
             pass
         case None, [], _:
             return schema

@@ -15,7 +15,7 @@ from pipeline.reply import Message
 from pipeline.sources.declarations import named_tokens, tokenizer_settings
 from pipeline.sources.files import ModelFiles, read_settings
 from pipeline.text.literals import Shield, well_formed
-from pipeline.text.messages import checked_copy, map_strings, normalise
+from pipeline.text.messages import QUOTED, checked_copy, map_strings, normalise
 from pipeline.text.sandbox import compile_template
 from pipeline.text.thinking import CLOSE, OPEN
 from pipeline.text.tokenizer import Tokenizer, check_length
@@ -113,7 +113,11 @@ class ChatTemplate:
         shielded = map_strings(variables, partial(shield_all, mark=mark))
         for message, copy in zip(variables["messages"], shielded["messages"], strict=True):
             if message["role"] == "assistant":
-                content = shield_assistant(message["content"], mark)
+                content, quoted = message["content"], message.get(QUOTED, ())
+                for part in set(quoted):
+                    content = content.replace(part, shield_all(part, mark))
+                copy.pop(QUOTED, None)
+                content = shield_assistant(content, mark)
                 if CLOSE in self.source_for(variables["tools"]):
                     # It would take all before a later marker for thinking, and drop that.
                     cut = thought.end() if (thought := _OPENING_THOUGHT.match(content)) else 0

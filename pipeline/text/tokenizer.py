@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import openvino as ov
@@ -27,7 +27,15 @@ log = logging.getLogger(__name__)
 MAX_CHARACTERS = 4_000_000  # about a million tokens
 
 _GRAPH, _GRAPH_FACTS = "plain.xml", "plain.json"
-_MAKERS = ("agreement", "encoders", "tokenizer", "tokenizer_graph", "tokenizer_ir", "vocabulary")
+_MAKERS = (
+    "agreement",
+    "encoders",
+    "literals",
+    "tokenizer",
+    "tokenizer_graph",
+    "tokenizer_ir",
+    "vocabulary",
+)
 
 
 def check_length(characters: int) -> None:
@@ -46,13 +54,9 @@ class Tokenizer:
     """
 
     def __init__(self, files: ModelFiles, store: Store) -> None:
-        self._name, self._store = files.name, store  # which keeps the folder from eviction
-        self._folder = store.fetch(
-            "tokenizers",
-            _key(files, store),
-            lambda empty: _derive(files, empty),
-            label=f"the tokenizer of {files.name}",
-        )
+        self._name, self._files, self._store = files.name, files, store
+        self._key = _key(files, store)
+        self._folder = self._fetch()
         self._vocabulary = vocabulary = Vocabulary.load(self._folder)
         self._ir, self._not_for_ir = None, re.compile("")
         if (self._folder / _GRAPH).exists():
@@ -121,15 +125,25 @@ class Tokenizer:
     def _file(self) -> FileEncoder:
         import tokenizers
 
-        file = tokenizers.Tokenizer.from_file(str(self._folder / TOKENIZER_FILE))
+        # This may be long after the start, when someone has emptied the cache.
+        file = tokenizers.Tokenizer.from_file(str(self._fetch() / TOKENIZER_FILE))
         return FileEncoder(self._vocabulary, file)
+
+    def _fetch(self) -> Path:
+        build, label = partial(_derive, self._files), f"the tokenizer of {self._name}"
+        return self._store.fetch("tokenizers", self._key, build, label=label)
 
 
 def _derive(files: ModelFiles, folder: Path) -> None:
     """Writes, once for each tokenizer, all that ``Tokenizer`` loads."""
     load_extension()
     source = files.text_folder
-    file = tokenizer_file.read_tokenizer(source) or tokenizer_file.read_tokenizer(files.folder)
+    try:
+        file = tokenizer_file.read_tokenizer(source) or tokenizer_file.read_tokenizer(files.folder)
+    except ModelUnavailable:
+        if (source / TOKENIZER_FILE).exists() or not files.tokenizer.exists():
+            raise
+        file = None  # other libraries call their files tokenizer.model too
     if file is None:
         try:
             encoder, decoder = ir.read(files.tokenizer), ir.read(files.detokenizer)

@@ -60,13 +60,7 @@ def _remove_first_space(encoder: ov.Model) -> bool:
 
 def _hide_tokens(bpe: ov.Node, ids: set[int]) -> None:
     """Give added tokens names that are not UTF-8, because the operation also finds them by name."""
-    vocabulary = ir.strings(bpe, 5)
-    count = len(bpe.inputs())
-    if count in (14, 18):
-        merges = list(zip(ir.strings(bpe, 8), ir.strings(bpe, 11), strict=True))
-    else:
-        merges = [merge.partition(b" ")[::2] for merge in ir.strings(bpe, 8)]
-    ordinary = {part for left, right in merges for part in (left, right, left + right)}
+    vocabulary, ordinary, count = ir.strings(bpe, 5), ir.merged_entries(bpe), len(bpe.inputs())
 
     def rename(id_: int, name: bytes) -> bytes:
         is_character = len(name.decode(errors="replace")) == 1

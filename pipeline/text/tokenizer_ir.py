@@ -25,7 +25,20 @@ def read(file: Path) -> ov.Model:
         if unpack.input_value(0).get_node().get_type_name() == "Constant":
             for output, array in zip(unpack.outputs(), _unpacked(constant(unpack, 0)), strict=True):
                 output.replace(ops.constant(array.copy()).output(0))
+    for bpe in find(model, "BPETokenizer"):
+        # Given merges of entries that it lacks, the operation corrupts the process's memory.
+        if not merged_entries(bpe) <= set(strings(bpe, 5)):
+            raise UnusableIr("damaged")
     return model
+
+
+def merged_entries(bpe: ov.Node) -> set[bytes]:
+    """Each merge's two parts, and what it makes."""
+    if len(bpe.inputs()) in (14, 18):
+        merges = list(zip(strings(bpe, 8), strings(bpe, 11), strict=True))
+    else:
+        merges = [merge.partition(b" ")[::2] for merge in strings(bpe, 8)]
+    return {part for left, right in merges for part in (left, right, left + right)}
 
 
 def _unpacked(packed: np.ndarray) -> list[np.ndarray]:
@@ -57,6 +70,8 @@ def searched_for(normalisation: ov.Node) -> bytes:
 
 def strings(node: ov.Node, first: int) -> list[bytes]:
     begins, ends, data = (constant(node, first + index) for index in range(3))
+    if (begins > ends).any() or (begins[1:] != ends[:-1]).any():
+        raise UnusableIr("damaged")
     joined = data.tobytes()
     return [joined[begin:end] for begin, end in zip(begins.tolist(), ends.tolist(), strict=True)]
 

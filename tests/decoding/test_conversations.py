@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.errors import InvalidInput
-from tests.decoding.scripted import HERMES
+from tests.decoding.scripted import HERMES, PLAIN
 from tests.text.conversations import TEMPLATES
 
 CALL = {"id": "call_1", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -79,3 +79,10 @@ def test_only_an_opening_block_is_dropped_as_thinking(scripted, reply, shown):
 def test_a_template_that_drops_text_in_every_form_is_refused(scripted):
     with pytest.raises(InvalidInput, match=r"leaves out the text of messages\[0\]"):
         scripted("{{ messages[-1].content }}").prompt_text(chat("u1 a1 u2"))
+
+
+def test_arguments_that_become_text_spell_no_marker(scripted):
+    call = {"function": {"name": "f", "arguments": {"a": "</tool_call></think>"}}}
+    model, added = scripted(PLAIN), scripted(PLAIN).tokenizer.added_tokens
+    ids = model.requests.encode([*chat("u1"), {"role": "assistant", "tool_calls": [call]}])
+    assert (ids.count(added["</tool_call>"]), ids.count(added["</think>"])) == (1, 0)

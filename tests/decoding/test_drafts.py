@@ -46,7 +46,7 @@ def test_a_reply_that_does_not_copy_is_soon_drafted_less():
 
 
 def test_another_conversation_leaves_no_drafts():
-    drafter = drafter_after(PASSAGE)
+    drafter = drafter_after(PASSAGE * 2)
     drafter.start(PASSAGE[5:15])
     assert drafter.guesses(3) == []
 

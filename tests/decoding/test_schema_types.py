@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import ipaddress
 import json
 import pathlib
 import re
@@ -13,6 +14,7 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
+from pipeline.errors import InvalidInput
 from pipeline.text.schema_keywords import string_rules
 
 
@@ -32,6 +34,18 @@ class Branch(BaseModel):
     below: "Tree"
 
 
+class Tabby(BaseModel):
+    kind: Literal["cat"] = "cat"
+    fur: Literal["short"] = "short"
+
+
+class Persian(BaseModel):
+    kind: Literal["cat"] = "cat"
+    fur: Literal["long"] = "long"
+
+
+Cat = Annotated[Tabby | Persian, Field(discriminator="fur")]
+Pet = Annotated[Cat | Leaf, Field(discriminator="kind")]
 Tree = Annotated[Leaf | Branch, Field(discriminator="kind")]
 TREE = (
     '{"kind": "branch", "colours": ["red", "red"], "below": {"kind": "leaf", "colours": ["red"]}}'
@@ -66,6 +80,11 @@ def check(model, schema, good, bad):
         (pydantic.constr(max_length=2**53), '"a"', "1"),
         (dict[Colour, int], '{"green": 1}', '{"blue": 1}'),
         (dict[uuid.UUID, int], f'{{"{UUID4}": 1}}', '{"a": 1}'),
+        (dict[ipaddress.IPv4Address, int], '{"10.0.0.255": 1}', '{"10.0.0.256": 1}'),
+        (dict[pydantic.AnyUrl, int], '{"https://example.com/a": 1}', '{"a": 1}'),
+        (set[str] | list[int], "[1, 1]", '["a", "a"]'),
+        (set[int] | tuple[str, str], '["a", "a"]', "[1, 1]"),
+        (Pet, '{"kind": "cat", "fur": "long"}', '{"kind": "cat"}'),
         (set[str], '["a", "b"]', '["a", "a"]'),
         (Tree, TREE, TREE.replace('["red"]', '["red", "red"]')),
     ],
@@ -107,6 +126,11 @@ def test_repeats_in_a_set_are_dropped_and_numbers_keep_their_digits(scripted):
     script = '[1.50, true, 1, 1.0, {"a": "é"}, {"a": "é"}, 12345678901234567890123]'
     reply = scripted().say(script, json_schema={"uniqueItems": True})
     assert reply.text == '[1.50, true, 1.0, {"a": "é"}, 12345678901234567890123]'
+
+
+def test_a_set_that_would_become_too_short_is_an_error(scripted):
+    with pytest.raises(InvalidInput, match="uniqueItems"):
+        scripted().say("[1, 1]", json_schema={"uniqueItems": True, "allOf": [{"minItems": 2}]})
 
 
 def test_a_date_is_one_of_the_calendar():

@@ -4,7 +4,7 @@ import json
 import jsonschema
 import pytest
 
-from pipeline.errors import InvalidInput
+from pipeline.errors import InvalidInput, PipelineError
 from tests.decoding.scripted import HERMES
 
 PERSON = {
@@ -69,6 +69,12 @@ def test_white_space_cannot_run_on(scripted):
     assert scripted().say("[" + " " * 99, json_schema=schema).text == "[1, 1]"
 
 
+LARGE, LARGE_DEFINITION = (
+    {"$ref": "#/$defs/a"},
+    {"$defs": {"a": {"enum": [*map(str, range(9000))]}}},
+)
+
+
 def chain(length, names="a", **beside):
     """Each definition is an object whose properties refer to the next."""
     links = {
@@ -103,8 +109,11 @@ def nested(depth):
         ({"const": {1}}, "plain JSON"),
         ({"description": "a" * 200_000}, "200,000"),
         (nested(5000), "64 levels"),
-        (chain(1000) | {"$ref": "#/$defs/0"}, "128 levels"),
-        (chain(100) | {"anyOf": [{"$ref": f"#/$defs/{n}"} for n in (90, 60, 30, 0)]}, "128 levels"),
+        ({"prefixItems": [{"propertyNames": LARGE}] * 2000} | LARGE_DEFINITION, "too large"),
+        ({"oneOf": [LARGE] * 4000} | LARGE_DEFINITION, "too large"),
+        ({"propertyNames": {"type": "integer"}}, "propertyNames"),
+        (chain(1000) | {"$ref": "#/$defs/0"}, "200 levels"),
+        (chain(150) | {"anyOf": [{"$ref": f"#/$defs/{n}"} for n in (120, 60, 0)]}, "200 levels"),
         (chain(40, "ab", type="object") | {"$ref": "#/$defs/0"}, "too much memory"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -112,3 +121,12 @@ def nested(depth):
 def test_a_schema_that_cannot_be_enforced_is_refused_at_once(scripted, schema, cause):
     with pytest.raises(InvalidInput, match=rf"json_schema.*\b{cause}\b"):
         scripted().prompt_text("Hello", json_schema=schema)
+
+
+def test_a_trial_that_cannot_be_made_is_explained_and_not_remembered(scripted, monkeypatch):
+    schema = {"type": "string", "pattern": "^tried$"}
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONHOME", "nowhere")
+        with pytest.raises(PipelineError, match="Cannot start Python"):
+            scripted().prompt_text("Hello", json_schema=schema)
+    assert scripted().say("", json_schema=schema).text == '"tried"'

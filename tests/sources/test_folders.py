@@ -161,6 +161,8 @@ def test_text_files_are_read_from_the_checkpoint_and_cause_no_export(
     files = get(checkpoint)
     assert ChatTemplate(files, Tokenizer(files, store)).source_for() == "Hello"
     assert files.generation_config == {"top_k": 3}
+    (checkpoint / "generation_config.json").unlink()
+    assert get(checkpoint).generation_config == {}
     assert (files.folder, get(checkpoint, "fp16").folder, len(exports)) == (*first, 2)
 
 

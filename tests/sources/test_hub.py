@@ -139,6 +139,9 @@ def test_a_template_that_another_tool_left_out_is_fetched(user, hub, ir):
     Path(folder, "chat_template.jinja").unlink()
     assert user.obtain("test/ready", HF_HUB_OFFLINE="1") == [folder]
     assert "may lack its chat template" in user.stderr
+    hub.refusals["test/ready", "chat_template.jinja"] = (401, "GatedRepo")
+    assert user.obtain("test/ready") == [folder]
+    hub.refusals.clear()
     user.obtain("test/ready")
     assert Path(folder, "chat_template.jinja").is_file()
 

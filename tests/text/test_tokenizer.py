@@ -150,6 +150,26 @@ def test_an_ir_alone_serves_too(kind, tmp_path):
     assert alone.token_bytes == pair(kind).ours.token_bytes
 
 
+def test_a_zeroed_page_in_an_ir_is_noticed_before_it_runs(tmp_path):
+    folder = without_file("smollm", tmp_path)
+    with (folder / "openvino_tokenizer.bin").open("rb+") as file:
+        file.seek(500_000)
+        file.write(bytes(4096))
+    with pytest.raises(ModelUnavailable, match="is damaged"):
+        Tokenizer(model_files(folder), Store())
+
+
+def test_an_ir_serves_beside_a_model_file_of_another_library(tmp_path):
+    (folder := without_file("gemma", tmp_path)).joinpath("tokenizer.model").write_bytes(b"IQ== 0")
+    assert Tokenizer(model_files(folder), Store()).encode("a") == pair("gemma").ours.encode("a")
+
+
+def test_the_file_is_prepared_again_if_the_cache_has_been_emptied(tmp_path):
+    ours = Tokenizer(model_files(pair("gemma").folder), Store(tmp_path / "cache"))
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    assert ours.encode("𠮷") == pair("gemma").reference.encode("𠮷")
+
+
 def test_characters_that_the_libraries_class_differently_get_the_files_ids():
     real = pair("smollm")
     for text in ("a\u180e b", "the \u088fthe", "1 \U000323b0's", "\U000e0100 a"):

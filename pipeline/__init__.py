@@ -5,7 +5,7 @@ from pipeline.api.contents import through_int8
 from pipeline.api.layout import KVLayout, LayerLayout, TensorLayout
 from pipeline.api.llm import StaticLLMPipeline
 from pipeline.api.saving import Restored
-from pipeline.api.stream import Stream
+from pipeline.api.stream import AsyncStream, Stream
 from pipeline.errors import (
     Cancelled,
     ContextOverflow,
@@ -22,6 +22,7 @@ from pipeline.errors import (
 from pipeline.reply import Candidate, Piece, Reply, TokenLogprobs, ToolCall, ToolCallDelta
 
 __all__ = [
+    "AsyncStream",
     "Cancelled",
     "Candidate",
     "ContextOverflow",

@@ -12,14 +12,15 @@ class InvalidInput(PipelineError, ValueError):
 class ContextOverflow(PipelineError):
     """The prompt has more tokens than the context holds."""
 
-    def __init__(self, prompt_tokens: int, max_context: int) -> None:
-        super().__init__(prompt_tokens, max_context)
+    def __init__(self, prompt_tokens: int, max_context: int, index: int | None = None) -> None:
+        super().__init__(prompt_tokens, max_context, index)
+        self._which = "The prompt" if index is None else f"prompts[{index}]"
         self.prompt_tokens = prompt_tokens
         self.max_context = max_context
 
     def __str__(self) -> str:
         return (
-            f"The prompt has {self.prompt_tokens:,} tokens, but the context holds "
+            f"{self._which} has {self.prompt_tokens:,} tokens, but the context holds "
             f"{self.max_context:,}. Shorten it, or raise max_context if the model allows."
         )
 
@@ -66,7 +67,7 @@ class NumericalError(PipelineError):
 
 
 class PipelineBusy(PipelineError):
-    """Another thread is using this pipeline."""
+    """A callback has used the pipeline that called it."""
 
 
 class Cancelled(PipelineError):

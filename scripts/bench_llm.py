@@ -9,6 +9,10 @@ parts:
   lengths      first token and time per token for prompts of --lengths tokens
   follow-up    first token of a short turn after 900 tokens
   turns        a chat of --turns turns
+  batches      time per token written with --batch-sizes requests at once, also through the server
+  classify     --classifications short requests with one long system prompt and a schema
+  short-beside-long
+               first token of a short request while three long replies run, over that alone
   startup      process start to first token, in a first run and in later runs
   memory       peak memory of a fresh process in a chat of --memory-tokens tokens
   gap          the longest gap between two tokens over the median, with an empty disk cache
@@ -31,7 +35,7 @@ from pipeline.cli import DEFAULT_MODEL, run_command
 from pipeline.sources import WEIGHT_FORMATS
 
 # isort: split
-from llm_bench import footprint, machine, overhead, results, speed, tables
+from llm_bench import batches, footprint, machine, overhead, results, speed, tables
 from llm_bench.bench import Bench
 from llm_bench.lineup import ENGINES, OURS
 from llm_bench.prompts import WORKLOADS, texts
@@ -45,6 +49,9 @@ SHARING_PROCESSES = {
     "turns": speed.turns,
 }
 PARTS = SHARING_PROCESSES | {
+    "batches": batches.batches,
+    "classify": batches.classify,
+    "short-beside-long": batches.short_beside_long,
     "startup": footprint.startup,
     "memory": footprint.memory,
     "gap": footprint.gap,
@@ -98,12 +105,26 @@ def parse_arguments() -> argparse.Namespace:
         metavar="N",
         help="of prompts (default: 32 100 1024 4096)",
     )
+    add(
+        "--batch-sizes",
+        nargs="+",
+        type=count,
+        default=[4, 8, 16],
+        metavar="N",
+        help="default: 4 8 16",
+    )
     for flag, default, meaning in (
         ("--rounds", 3, "samples of each case"),
-        ("--long-rounds", 1, f"samples of a prompt of over {speed.LONG_PROMPT} tokens"),
+        (
+            "--long-rounds",
+            1,
+            f"samples of a prompt of over {speed.LONG_PROMPT} tokens, and of classify",
+        ),
         ("--prompts", 1, "prompts of each workload in a round; each round takes the next ones"),
         ("--static-prompts", 1, "most samples of a case for genai-static, which pads every prompt"),
         ("--reply-tokens", 96, "longest reply in a workload"),
+        ("--batch-tokens", 256, "longest reply in a batch"),
+        ("--classifications", 200, "requests in the classify part"),
         ("--turns", 10, "turns of the chat"),
         ("--turn-tokens", 40, "longest reply in a chat"),
         ("--memory-tokens", 2000, "length of the chat in the memory part"),

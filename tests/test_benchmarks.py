@@ -248,6 +248,15 @@ def test_a_random_model_gives_every_measure_without_speculation(tiny, tmp_path):
     assert [s["prompt_tokens"] for s in lengths if s["engine"] == "ours-plain"] == [32, 2001, 2001]
 
 
+def test_the_parts_with_batches_run(tiny, tmp_path):
+    options = "--rounds 1 --batch-sizes 3 --batch-tokens 4 --classifications 3 --engines ours"
+    options += " --parts batches short-beside-long"
+    places = ["--model", tiny("llama").ir, "--json", tmp_path / "results.json"]
+    done = run_script("bench_llm.py", *places, *options.split())
+    assert done.returncode == 0, done.stderr
+    assert [bool(row[0]) for row in first_table(done.stdout).values()] == [True] * 3
+
+
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(scripts, monkeypatch, capsys):
     command = importlib.import_module("bench_llm")
     monkeypatch.setattr(sys, "argv", ["bench_llm.py", "--isa", "AVX2"])

@@ -1,9 +1,8 @@
 """``StaticLLMPipeline``: the way in for programs and for every command."""
 
+import asyncio
 import threading
 from collections import abc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Self, Unpack
@@ -12,10 +11,11 @@ import numpy as np
 
 from pipeline.api import saving
 from pipeline.api.contents import KeyAndValue, contents_of
+from pipeline.api.driver import Driver
 from pipeline.api.identity import identity_of
 from pipeline.api.layout import KVLayout, layout_of
-from pipeline.api.lock import PipelineLock
-from pipeline.api.stream import Stream
+from pipeline.api.many import check_prompts, counting, replies_to
+from pipeline.api.stream import AsyncStream, Stream
 from pipeline.config import CacheType, Config, Properties, SelfCheck
 from pipeline.decoding.options import Keywords, Options
 from pipeline.decoding.phrases import Phrases
@@ -24,8 +24,8 @@ from pipeline.device.devices import open_model
 from pipeline.device.memory import release_heap
 from pipeline.engine.loop import Engine
 from pipeline.engine.sequence import Progress, Sequence
-from pipeline.errors import ContextOverflow, InvalidInput, PipelineBusy, PipelineError
-from pipeline.reply import Message, Piece, Reply
+from pipeline.errors import ContextOverflow, InvalidInput
+from pipeline.reply import Message, Reply
 from pipeline.store import Store
 from pipeline.text.template import TemplateArgs, Tools
 from pipeline.text.tokenizer import Tokenizer
@@ -70,11 +70,9 @@ class StaticLLMPipeline:
         self._tokenizer = Tokenizer(self._files, store)
         self._requests = Requests(self._files, self._tokenizer)
         phrases = cache(partial(Phrases.of, self._files.name, self._tokenizer, store))
-        self._engine: Engine | None = Engine(
-            executor, (config.spare_cache_mb or 0) << 20, phrases if config.speculate else None
-        )
-        self._lock = PipelineLock()
-        self._in_use = False
+        self._speculate = config.speculate
+        spare_bytes = (config.spare_cache_mb or 0) << 20
+        self._driver = Driver(Engine(executor, spare_bytes, phrases if config.speculate else None))
 
         self.name = self._files.name
         self.device = executor.profile.label
@@ -100,11 +98,35 @@ class StaticLLMPipeline:
         **options: Unpack[Keywords],
     ) -> Reply:
         """Continues text or token ids, or answers chat messages."""
-        sequence = self._sequence(prompt, options, on_progress, cancel)
-        with self._model() as engine:
-            while sequence.reply is None:
-                engine.advance(sequence)
-        return sequence.reply
+        return replies_to([self._sequence(prompt, options, on_progress, cancel)], self._driver)[0]
+
+    def generate_many(
+        self,
+        prompts: abc.Iterable[Prompt],
+        *,
+        on_progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+        **options: Unpack[Keywords],
+    ) -> list[Reply]:
+        """What ``generate`` would give for each. ``on_progress`` counts finished replies."""
+        _check_hooks(on_progress, cancel)
+        checked = Options(**options)
+        listed = check_prompts(prompts, lambda p: self._fitting(self._requests.ids_of(p, checked)))
+        sequences = (self._sequence(prompt, options, None, cancel) for prompt in listed)
+        with counting(len(listed), on_progress) as count:
+            return replies_to(sequences, self._driver, count)
+
+    async def agenerate(
+        self,
+        prompt: Prompt,
+        *,
+        on_progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+        **options: Unpack[Keywords],
+    ) -> Reply:
+        """Like ``generate``, and leaves the event loop free."""
+        sequence = await asyncio.to_thread(self._sequence, prompt, options, on_progress, cancel)
+        return await AsyncStream(sequence, self._driver).finish()
 
     def stream(
         self,
@@ -115,19 +137,23 @@ class StaticLLMPipeline:
         **options: Unpack[Keywords],
     ) -> Stream:
         """Like ``generate``. Checks its arguments at once, and computes only as it is read."""
-        sequence = self._sequence(prompt, options, on_progress, cancel)
+        return Stream(self._sequence(prompt, options, on_progress, cancel), self._driver)
 
-        def step(stream: Stream) -> list[Piece]:
-            with self._model() as engine:
-                self._lock.claim(stream)
-                return engine.advance(sequence)
-
-        return Stream(sequence, step)
+    def astream(
+        self,
+        prompt: Prompt,
+        *,
+        on_progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+        **options: Unpack[Keywords],
+    ) -> AsyncStream:
+        """Like ``stream``, for ``async for``."""
+        return AsyncStream(self._sequence(prompt, options, on_progress, cancel), self._driver)
 
     def logits(self, token_ids: abc.Sequence[int]) -> np.ndarray:
         """float32 ``[len(token_ids), vocabulary]``, computed afresh."""
         ids = self._fitting(self.encode(token_ids))
-        with self._model() as engine:
+        with self._driver.between_steps() as engine:
             return engine.all_logits(ids)
 
     def prepare(self, prompt: Prompt | None = None) -> None:
@@ -136,47 +162,46 @@ class StaticLLMPipeline:
         Meant for a background thread while the user types: it gives way to any other call.
         """
         length = 0 if prompt is None else len(self.encode(prompt))
-        with self._model() as engine:
-            engine.prepare(length, self._lock.nobody_waits)
+        with self._driver.between_steps() as engine:
+            engine.prepare(length, self._driver.nobody_waits)
 
     def compile_all(self) -> None:
         """Compiles the model now. On an NPU, the constructor has done so."""
-        with self._model() as engine:
+        with self._driver.between_steps() as engine:
             engine.executor.load()
 
     def kv_cache(self) -> list[KeyAndValue]:
         """Read-only copies of each layer's keys and values, as ``[1, heads, tokens, size]``."""
-        with self._model() as engine:
-            return contents_of(engine.runner.cache.snapshot())
+        with self._driver.between_steps() as engine:
+            return contents_of(engine.caches.latest.snapshot())
 
     def kv_layout(self) -> KVLayout:
         """How the cache lies in memory now, and what it costs."""
-        with self._model() as engine:
-            return layout_of(engine.executor, engine.runner.cache)
+        with self._driver.between_steps() as engine:
+            return layout_of(engine.executor, engine.caches.latest)
 
     def save(self, path: str | Path, messages: abc.Sequence[Message] | None = None) -> None:
         """Writes the cached tokens and their rows to one file, with ``messages`` if given."""
-        with self._model() as engine:
+        with self._driver.between_steps() as engine:
             identity = identity_of(self._files, self._store, engine.executor)
-            saving.save(path, messages, identity, engine.runner)
+            saving.save(path, messages, identity, engine)
 
     def restore(self, path: str | Path) -> saving.Restored:
         """Continues from a saved cache, if it fits this pipeline. A bad file changes nothing."""
-        with self._model() as engine:
+        with self._driver.between_steps() as engine:
             identity = identity_of(self._files, self._store, engine.executor)
-            return saving.restore(path, identity, engine.runner)
+            return saving.restore(path, identity, engine)
 
     def reset(self) -> None:
         """Forgets the cached tokens, and all else that was learned from them."""
-        with self._model() as engine:
+        with self._driver.between_steps() as engine:
             engine.reset()
 
     def close(self) -> None:
         """Frees the compiled models and the cache."""
-        with self._lock.take():
-            self._engine = None
-            self._store.release()
-            release_heap()
+        self._driver.close()
+        self._store.release()
+        release_heap()
 
     def __enter__(self) -> Self:
         return self
@@ -191,28 +216,19 @@ class StaticLLMPipeline:
         on_progress: Progress | None,
         cancel: threading.Event | None,
     ) -> Sequence:
-        if not (on_progress is None or callable(on_progress)):
-            raise InvalidInput("on_progress must be a function of (done, total).")
-        if not (cancel is None or hasattr(cancel, "is_set")):
-            raise InvalidInput("cancel must be a threading.Event.")
+        _check_hooks(on_progress, cancel)
         request = self._requests.prepare(prompt, Options(**options))
         self._fitting(request.prompt_ids)
-        return Sequence(request, self.max_context, on_progress, cancel)
+        return Sequence(request, self.max_context, self._speculate, on_progress, cancel)
 
     def _fitting(self, ids: list[int]) -> list[int]:
         if len(ids) > self.max_context:
             raise ContextOverflow(len(ids), self.max_context)
         return ids
 
-    @contextmanager
-    def _model(self) -> Iterator[Engine]:
-        with self._lock.take():
-            if self._engine is None:
-                raise PipelineError("This pipeline has been closed.")
-            if self._in_use:  # by this thread, since it holds the lock
-                raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
-            try:
-                self._in_use = True
-                yield self._engine
-            finally:
-                self._in_use = False
+
+def _check_hooks(on_progress: Progress | None, cancel: threading.Event | None) -> None:
+    if not (on_progress is None or callable(on_progress)):
+        raise InvalidInput("on_progress must be a function of (done, total).")
+    if not (cancel is None or hasattr(cancel, "is_set")):
+        raise InvalidInput("cancel must be a threading.Event.")

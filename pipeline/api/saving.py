@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.api import cache_file
 from pipeline.api.identity import Identity, difference
 from pipeline.device.kv_cache import LayerRows, Snapshot
-from pipeline.engine.runner import Runner
+from pipeline.engine.loop import Engine
 from pipeline.errors import InvalidInput
 from pipeline.graph.static import Graphs
 from pipeline.reply import Message
@@ -27,10 +27,10 @@ class Restored:
 
 
 def save(
-    path: str | Path, messages: Sequence[Message] | None, identity: Identity, runner: Runner
+    path: str | Path, messages: Sequence[Message] | None, identity: Identity, engine: Engine
 ) -> None:
     tensors = {} if messages is None else {"messages": _encoded(messages)}
-    cache = runner.cache.snapshot()
+    cache = engine.caches.latest.snapshot()
     tensors["tokens"] = np.array(cache.tokens, np.int32)
     for layer in cache.layers:
         tensors |= zip((tensor.name for tensor in layer.tensors), layer.arrays, strict=True)
@@ -41,9 +41,9 @@ def save(
     cache_file.write(path, metadata, tensors)
 
 
-def restore(path: str | Path, identity: Identity, runner: Runner) -> Restored:
+def restore(path: str | Path, identity: Identity, engine: Engine) -> Restored:
     metadata, tensors = cache_file.read(path)
-    limit = runner.executor.shapes.max_context
+    limit = engine.executor.shapes.max_context
     try:
         tokens = [int(token) for token in tensors["tokens"].tolist()]
         messages = json.loads(tensors["messages"].tobytes()) if "messages" in tensors else None
@@ -54,9 +54,9 @@ def restore(path: str | Path, identity: Identity, runner: Runner) -> Restored:
     if reason is None and len(tokens) > limit:
         reason = f"it holds {len(tokens):,} tokens, and max_context is {limit:,}"
     if reason is None:
-        if (layers := _layers(runner.executor.graphs, tensors, len(tokens))) is None:
+        if (layers := _layers(engine.executor.graphs, tensors, len(tokens))) is None:
             raise cache_file.damaged(path)
-        runner.adopt(Snapshot(layers, tokens, long_rope))
+        engine.adopt(Snapshot(layers, tokens, long_rope))
     return Restored(tokens, messages, reason is None, reason)
 
 

@@ -13,9 +13,13 @@ from pipeline.cli import open_pipeline, run_command
 from pipeline.cli.documents import STANDARD_INPUT, as_message, is_input_redirected, read_text
 
 
-def main() -> None:
+def main() -> int | None:
     args = parse_arguments()
     options = generation_options(args)
+    if args.batch is not None:
+        from pipeline.chat.batch import run_batch  # which a chat need not import
+
+        return run_batch(args, options)
     documents = [as_message(path) for path in args.file]
     question = args.prompt
     if question is None and (STANDARD_INPUT in args.file or sys.stdin is None):
@@ -48,6 +52,7 @@ def main() -> None:
             session.ask(*documents)
         else:
             display.note("The input is empty, so there is nothing to answer.")
+    return None
 
 
 if __name__ == "__main__":

@@ -39,6 +39,16 @@ def parse_arguments() -> argparse.Namespace:
         help="put a UTF-8 text file into the chat; may be repeated; - is standard input",
     )
     add("--load", metavar="PATH", help="continue a chat that /save wrote")
+    add(
+        "--batch",
+        metavar="FILE",
+        help="answer each line of this JSON Lines file; - is standard input",
+    )
+    add(
+        "--output",
+        metavar="FILE",
+        help="for --batch, which resumes it; - is standard output (default: NAME.replies.jsonl)",
+    )
     add("--json-schema", metavar="FILE", help="make every reply JSON that fits this schema")
     add(
         "--think",
@@ -62,7 +72,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     add_model_arguments(parser)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.batch is not None and (args.prompt is not None or args.file or args.load):
+        parser.error("--batch cannot be combined with --prompt, --file or --load")
+    if args.batch is None and args.output is not None:
+        parser.error("--output needs --batch")
+    return args
 
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pipeline.errors import Cancelled, InvalidInput, PipelineError
 from pipeline.reply import Message, Piece, Reply
 
 _REPLY_ROOM = 512  # tokens kept free for a reply of unknown length
-_BASE_MODEL_REPLY = 256  # a base model seldom stops by itself
+BASE_MODEL_REPLY = 256  # a base model seldom stops by itself
 
 
 class Session:
@@ -33,7 +33,7 @@ class Session:
         self.cancel = threading.Event()
 
         if not llm.has_chat_template:
-            limit = self._options.setdefault("max_new_tokens", _BASE_MODEL_REPLY)
+            limit = self._options.setdefault("max_new_tokens", BASE_MODEL_REPLY)
             display.note(
                 "This model has no chat template, so it continues your text instead of answering "
                 f"it, for up to {limit:,} tokens (--max-new-tokens)."

@@ -19,7 +19,7 @@ def as_message(path: str) -> str:
     return text if path == STANDARD_INPUT else f"File {Path(path).name}:\n\n{text}"
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, max_characters: int = MAX_CHARACTERS) -> str:
     is_file = path != STANDARD_INPUT
     if not is_file and sys.stdin is None:  # closed by whoever started the command
         return ""
@@ -28,17 +28,17 @@ def read_text(path: str) -> str:
     advice = "Save it as plain text in UTF-8."
     try:
         with open(source, encoding="utf-8-sig", closefd=is_file) as stream:
-            text = stream.read(MAX_CHARACTERS + 1)
+            text = stream.read(max_characters + 1)
     except UnicodeDecodeError as error:
         raise InvalidInput(f"{not_text}. {advice}") from error
     except OSError as error:
         raise InvalidInput(f"Cannot read {_name(path)}: {error.strerror}.") from error
     if "\0" in text:
         raise InvalidInput(f"{not_text}, as it has NUL bytes. {advice}")
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > max_characters:
         raise InvalidInput(
-            f"There are more than {MAX_CHARACTERS:,} characters in {_name(path)}, which is far "
-            "beyond any context. Give a part of it."
+            f"There are more than {max_characters:,} characters in {_name(path)}, which is far "
+            "more than can be used. Give a part of it."
         )
     return text
 

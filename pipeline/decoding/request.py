@@ -58,12 +58,12 @@ class Requests:
     ) -> list[int]:
         return self._encode(prompt, [] if tools is None else checked_tools(tools), template_args)
 
+    def ids_of(self, prompt: Prompt, options: Options) -> list[int]:
+        return self._encode(prompt, _offered(options), options.template_args)
+
     def prepare(self, prompt: Prompt, options: Options) -> Request:
         tokenizer, chat = self._tokenizer, _is_chat(prompt)
-        offered = options.tools or []
-        if options.tool_choice == "none":
-            offered = []  # a model that is shown tools may write a call regardless
-        ids = self._encode(prompt, offered, options.template_args)
+        ids, offered = self.ids_of(prompt, options), _offered(options)
         tools = None
         if offered:
             form = self._builder.tool_format
@@ -127,6 +127,11 @@ class Requests:
         with self._compiler_lock:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._marker_ids)
         return constraints.compile(self._compiler, thinking)
+
+
+def _offered(options: Options) -> list[Tool]:
+    """A model that is shown tools may write a call whatever the choice is."""
+    return [] if options.tool_choice == "none" else options.tools or []
 
 
 def _is_chat(prompt: Prompt) -> bool:

@@ -56,9 +56,16 @@ class Sampler:
         best = int(logits.argmax())  # the first NaN, if there is one
         if not (math.isfinite(logits[best]) and math.isfinite(logits.min())):
             raise NumericalError
-        seed = self._seeds.getrandbits(64)  # one per token, however the token is then chosen
-        forced = self.forced()
-        token = forced[0] if forced else self._choose(logits, best, seed)
+        if self.forced():
+            return self.pick_forced()
+        return self._take(self._choose(logits, best, self._seeds.getrandbits(64)))
+
+    def pick_forced(self) -> int:
+        """The first of ``forced()``, which needs no logits."""
+        self._seeds.getrandbits(64)  # one per token, however the token is chosen
+        return self._take(self.forced()[0])
+
+    def _take(self, token: int) -> int:
         self._penalties.record(token)
         self.finished = token in self.end_ids
         if self._grammar and not self.finished:

@@ -61,14 +61,17 @@ class Writer:
     def logprobs(self) -> tuple[TokenLogprobs, ...]:
         return tuple(entry for piece in self._pieces for entry in piece.logprobs)
 
-    def push(self, token_id: int, logits: Floats) -> Piece:
+    def push(self, token_id: int, logits: Floats | None) -> Piece:
+        """``logits`` are needed only for log-probabilities."""
         decoded = "" if token_id in self._end_ids else self._stream.push(token_id)
         reasoning, answer = self._thinking.push(decoded)
         text, deltas = self._answer(answer)
         if self._with_sets:
             self._held.append(text)
             text = ""
-        logprobs = (self._measure(self._scores, token_id, logits),) if self._scores else ()
+        logprobs: tuple[TokenLogprobs, ...] = ()
+        if self._scores and logits is not None:
+            logprobs = (self._measure(self._scores, token_id, logits),)
         self._pieces.append(Piece(text, reasoning, deltas, (token_id,), logprobs))
         return self._pieces[-1]
 

@@ -69,7 +69,7 @@ class _Workspace:
 
 
 class _Request:
-    """A model, bound to a workspace as the call at ``index`` needs, and to a mask of its own."""
+    """A model, bound to a workspace as the call at ``index`` needs."""
 
     def __init__(
         self, model: ov.CompiledModel, shape: SpanShape, workspace: _Workspace, index: int
@@ -81,18 +81,17 @@ class _Request:
         for port, array in zip([*ports, *model.outputs], arrays, strict=False):
             tensor = ov.Tensor(array.reshape(port.shape), shared_memory=True)
             self.request.set_tensor(port, tensor)
-        if shape.masked:
-            mask = self.request.get_tensor(model.inputs[-1]).data
-            self.mask = mask.reshape(shape.blocks, shape.rows, shape.slots)
+        self.mask_port = len(model.inputs) - 1
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """The calls that take ``count`` rows through their blocks."""
+class Plan:
+    """The calls that take ``count`` rows through their blocks, in any layer."""
 
     count: int
     query: np.ndarray
-    calls: list[tuple[ov.InferRequest, tuple[int, int, bool]]]  # with what ``inputs`` takes
+    # Each with what ``LayerCache.inputs`` takes, and with its mask if it has one.
+    calls: list[tuple[ov.InferRequest, tuple[int, int, bool], dict[int, ov.Tensor]]]
     accumulator: np.ndarray
     total: np.ndarray | None  # None if the last call divides by it
 
@@ -112,27 +111,18 @@ class BlockAttention:
         self._row_counts = sorted({min(rows, _MOST_ROWS) for rows in (1, *row_counts)})
         self._workspaces: dict[int, _Workspace] = {}
         self._models: dict[SpanShape, ov.CompiledModel] = {}
-        self._requests: dict[tuple[SpanShape, int, int], _Request] = {}
+        self._requests: dict[tuple[SpanShape, int], _Request] = {}
         self._agrees = {_REFERENCE: True}
-        self._planned: tuple[tuple[int, int], _Plan] | None = None
 
-    def attend(self, cache: LayerCache, query: np.ndarray, start: int, out: np.ndarray) -> None:
-        """``query`` and ``out`` are ``[heads, rows, size]``, from position ``start`` on."""
-        count = query.shape[1]
-        if self._planned is None or self._planned[0] != (start, count):
-            self.prepare(cache, start, count)
-        assert self._planned is not None
-        plan = self._planned[1]
-        if (taken := plan.count) < count:
-            self.attend(cache, query[:, :taken], start, out[:, :taken])
-            self.attend(cache, query[:, taken:], start + taken, out[:, taken:])
-        else:
-            plan.query[...] = query
-            _run(plan, cache, out)
+    def plans(self, ring: int, start: int, count: int) -> list[Plan]:
+        """For these positions in a cache of ``ring`` blocks, in order. Compiles what is new."""
+        plans, stop = [], start + count
+        while start < stop:
+            plans.append(self._first_plan(ring, start, stop - start))
+            start += plans[-1].count
+        return plans
 
-    def prepare(self, cache: LayerCache, start: int, count: int) -> None:
-        """Plans the calls for these positions, the same in every layer. Compiles what is new."""
-        self._planned = None
+    def _first_plan(self, ring: int, start: int, count: int) -> Plan:
         fitting = next((rows for rows in self._row_counts if rows >= count), self._row_counts[-1])
         choices: list[tuple[int, Kernel]] = [
             (fitting, self._fastest_kernel(fitting)),
@@ -140,13 +130,13 @@ class BlockAttention:
             (_REFERENCE.rows, "plain"),
         ]
         for rows, kernel in choices:
-            shapes = self._shapes(rows, kernel, cache.num_blocks, start, min(rows, count))
+            shapes = self._shapes(rows, kernel, ring, start, min(rows, count))
             if all(map(self._is_exact, shapes.values())):
                 break
         else:
             shapes = dict.fromkeys(shapes, _REFERENCE)
         positions = np.arange(start, start + min(rows, count))
-        self._planned = (start, count), self._plan(shapes, cache, positions)
+        return self._plan(shapes, ring, self._layer.sliding_window, positions)
 
     @cached_property
     def arithmetic(self) -> str:
@@ -187,34 +177,37 @@ class BlockAttention:
         return shapes
 
     def _plan(
-        self, shapes: dict[int, SpanShape], cache: LayerCache, positions: np.ndarray
-    ) -> _Plan:
-        calls, masks, count = [], 0, len(positions)
+        self, shapes: dict[int, SpanShape], ring: int, sliding_window: int, positions: np.ndarray
+    ) -> Plan:
+        calls, count = [], len(positions)
         for index, (block, shape) in enumerate(shapes.items()):
-            masks += shape.masked
-            request = self._request(shape, index, masks if shape.masked else 0)
-            run = block % cache.num_blocks, shape.blocks, shape.kernel == "dot"
-            calls.append((request.request, run))
+            request, mask = self._request(shape, index), {}
             if shape.masked:
                 # Spare rows keep whatever query they had, and see what the last real one does.
                 padded = positions[np.minimum(np.arange(shape.rows), count - 1)]
                 slots = block * BLOCK_SIZE + np.arange(shape.blocks * shape.slots)
-                seen = visible(padded, slots, cache.sliding_window)
-                by_block = seen.reshape(shape.rows, -1, shape.slots).swapaxes(0, 1)
-                request.mask[...] = ~by_block * np.float32(self._graphs.form.masked_score)
+                seen = visible(padded, slots, sliding_window)
+                by_block = seen.reshape(shape.rows, -1, 1, shape.slots).transpose(1, 2, 0, 3)
+                scores = np.multiply(
+                    ~by_block, np.float32(self._graphs.form.masked_score), order="C"
+                )
+                mask[request.mask_port] = ov.Tensor(scores, shared_memory=True)
+            calls.append(
+                (request.request, (block % ring, shape.blocks, shape.kernel == "dot"), mask)
+            )
         workspace = self._workspace(shape.rows)
         accumulator, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
-        return _Plan(
+        return Plan(
             count, workspace.query[:, :count], calls, accumulator, None if shape.ends else total
         )
 
-    def _request(self, shape: SpanShape, index: int, mask_number: int) -> _Request:
-        """Calls share a request unless they differ in the states or the mask that they use."""
+    def _request(self, shape: SpanShape, index: int) -> _Request:
+        """Calls share a request unless they differ in the states that they use."""
         if shape not in self._models:
             model = span_model(self._layer, self._graphs.form, self._graphs.kv, BLOCK_SIZE, shape)
             properties = {**self._properties, **shape.properties}
             self._models[shape] = CORE.compile_model(model, "CPU", properties)
-        key = shape, _state_after(index), mask_number
+        key = shape, _state_after(index)
         if key not in self._requests:
             workspace = self._workspace(shape.rows)
             self._requests[key] = _Request(self._models[shape], shape, workspace, index)
@@ -261,12 +254,11 @@ class BlockAttention:
         ]
         cache = LayerCache(self._tensors, 0, arrays)
         position = blocks * BLOCK_SIZE - unused - 1
-        plan = self._plan(dict(zip(firsts, shapes, strict=True)), cache, np.full(rows, position))
+        by_block = dict(zip(firsts, shapes, strict=True))
+        plan = self._plan(by_block, blocks, 0, np.full(rows, position))
         queries = np.resize(whole[:-6] / 2**12, (layer.heads, _REFERENCE.rows, layer.key_size))
-        plan.query[...] = queries[:, np.arange(rows) % _REFERENCE.rows]
-        self._planned = None  # its masks have been overwritten
         out = np.empty_like(plan.accumulator)
-        _run(plan, cache, out)
+        attend(plan, cache, queries[:, np.arange(rows) % _REFERENCE.rows], out)
         return out
 
 
@@ -275,9 +267,11 @@ def _state_after(calls: int) -> int:
     return 1 + calls % 2 if calls else 0
 
 
-def _run(plan: _Plan, cache: LayerCache, out: np.ndarray) -> None:
-    for request, run in plan.calls:
-        infer(request, cache.inputs(*run))
+def attend(plan: Plan, cache: LayerCache, query: np.ndarray, out: np.ndarray) -> None:
+    """``query`` and ``out`` are ``[heads, plan.count, size]``."""
+    plan.query[...] = query
+    for request, run, mask in plan.calls:
+        infer(request, cache.inputs(*run) | mask)
     if plan.total is None:
         out[...] = plan.accumulator
     else:

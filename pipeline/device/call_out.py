@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,18 +14,18 @@ import openvino as ov
 
 from pipeline.config import Config
 from pipeline.device.balance import Sample, key_units
-from pipeline.device.block_attention import BlockAttention, Rounding
+from pipeline.device.block_attention import BlockAttention, Plan, Rounding, attend
 from pipeline.device.callbacks import Callbacks
-from pipeline.device.exactness import exact_shapes
+from pipeline.device.exactness import TRIAL_ROWS, exact_shapes
 from pipeline.device.executor import Call, Executor, explaining, fill_rows
-from pipeline.device.kv_cache import KVCache
+from pipeline.device.kv_cache import BLOCK_SIZE, KVCache, num_blocks
 from pipeline.device.memory import Memory, release_heap
 from pipeline.device.profile import Profile, Role
 from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Attend, Buffers, Stage
 from pipeline.errors import NumericalError
 from pipeline.graph.mapped import MappedFile
-from pipeline.graph.spec import LENGTH, LOGITS, POSITIONS, TOKENS
+from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS
 from pipeline.graph.static import HEAD, Graphs, segment_name
 from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
@@ -33,6 +33,8 @@ from pipeline.store import Store, digest
 # While a stage compiles, its weights are in memory twice. More stages cost a step more time.
 _LARGEST_STAGE, _SMALLEST_STAGE = 256 << 20, 32 << 20  # bytes
 _COMPILING_AT_ONCE = 4
+
+_Plans = dict[tuple[BlockAttention, int, int], list[Plan]]  # for a range of one call's rows
 
 
 def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profile) -> Executor:
@@ -45,7 +47,7 @@ def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profi
 
 
 class CallOutExecutor(Executor):
-    """The layers run in a few stages. What follows the last attention runs one row at a time."""
+    """The layers run in a few stages. What follows the last attention runs only for logits."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class CallOutExecutor(Executor):
         self._last_inputs = [name for name in graphs.segment_inputs[-1] if name != LENGTH]
         # By their layers, or by the name of their graph.
         self._stages: dict[range | str, Stage] = {}
-        self._buffers, self._row_buffers = Buffers(most_rows), Buffers(1)
+        self._buffers, self._row_buffers = Buffers(most_rows), Buffers(shapes.head_rows)
 
         properties = profile.properties("decode", graphs.geometry)
         # Layers of one geometry share their attention. Each is known by the last such layer.
@@ -85,7 +87,6 @@ class CallOutExecutor(Executor):
             for index in last.values()
         }
         self._attention = [self._shared[last[layer]] for layer in layers]
-        self._cache = self.new_cache(shapes.windows[-1])
         self._loaded = False
         self._at_call_out: Attend | None = None
         self._callbacks = Callbacks()
@@ -94,53 +95,71 @@ class CallOutExecutor(Executor):
         self._load_stages(wanted)
         room = self.shapes.max_context - start
         for index, (attention, _) in self._shared.items():
-            for rows in {1, *self.shapes.rows}:
+            window, shapes = self.graphs.geometry.layers[index].sliding_window, self.shapes
+            ring = num_blocks(window, shapes.windows[-1], BLOCK_SIZE, shapes.rows[-1])
+            for rows in {1, *shapes.rows}:
                 if room > 0 and wanted():
-                    attention.prepare(self._cache.layers[index], start, min(rows, room))
+                    attention.plans(ring, start, min(rows, room))
 
-    def cache_for(self, window: int) -> KVCache:
-        return self._cache
-
-    def clear(self) -> None:
-        self._cache.clear()
-
-    def run(self, cache: KVCache, call: Call) -> None:
+    def run(self, call: Call) -> None:
         if not self._loaded:
             self._load_stages(lambda: True)
         self._weights.check_unchanged()
-        arrays, count = self._buffers.arrays, len(call.token_ids)
-        fill_rows(
-            arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call, len(cache.tokens)
-        )
+        arrays, count = self._buffers.arrays, call.spans[-1].stop
+        fill_rows(arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call)
         arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
         with self._calling():
-            self._run_layers(call.rows, partial(self._attend, cache, call))
+            self._run_layers(call.rows, partial(self._attend, call, {}))
             # Rounding to 8 bits can keep a NaN from the logits, but not from the residual stream.
             if not all(math.isfinite(arrays[name][:count].sum()) for name in self._last_inputs):
                 # These rows are not committed, but would spread the NaN to any that follow.
-                for layer in cache.layers:
-                    layer.erase(len(cache.tokens), count)
+                for part in call.parts:
+                    for layer in part.cache.layers:
+                        layer.erase(len(part.cache.tokens), len(part.token_ids))
                 raise NumericalError
 
-    def logits(self, row: int) -> np.ndarray:
-        arrays = self._row_buffers.arrays
-        for name in self._last_inputs:
-            arrays[name][0] = self._buffers.arrays[name][row]
-        with self._calling():
-            self._stages[self._last_segment].run(1)
-            self._stages[HEAD].run(1)
-        return arrays[LOGITS][0]
+    def logits(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        done, wide = 0, self.shapes.head_rows
+        while (left := len(rows) - done) > 0:
+            width = wide if left > max(wide // 4, 1) and self._wide_head_is_exact else 1
+            taken = list(rows[done : done + width])
+            given = {name: self._buffers.arrays[name][taken] for name in self._last_inputs}
+            yield from self._run_head(given, width)[: len(taken)]
+            done += width
 
-    def commit(self, cache: KVCache, token_ids: Sequence[int]) -> None:
+    def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         cache.tokens += token_ids  # each call-out has put its rows in place, to attend to them
 
     @property
     def arithmetic(self) -> str:
         return digest([self._projections, *(each.arithmetic for each, _ in self._shared.values())])
 
-    def _run_layers(self, rows: int, attend: Attend) -> None:
+    @cached_property
+    def _wide_head_is_exact(self) -> bool:
+        """Tried when a batch first needs it, so that a single reply never waits for it."""
+        wide, arrays = self.shapes.head_rows, self._row_buffers.arrays
+        for seed in range(0, TRIAL_ROWS, wide):
+            random = np.random.RandomState(seed)
+            given = {name: random.standard_normal(arrays[name].shape) for name in self._last_inputs}
+            for row, expected in enumerate(self._run_head(given, wide).copy()):
+                alone = self._run_head({name: rows[row, None] for name, rows in given.items()}, 1)
+                if not np.array_equal(alone[0], expected):
+                    return False
+        return True
+
+    def _run_head(self, given: dict[str, np.ndarray], width: int) -> np.ndarray:
+        arrays = self._row_buffers.arrays
+        for name, rows in given.items():
+            arrays[name][: len(rows)] = rows
+        with self._calling():
+            self._stages[self._last_segment].run(width)
+            self._stages[HEAD].run(width)
+            arrays[LOGITS][:width, 0] += 0 * arrays[HIDDEN][:width].sum(axis=1)  # a NaN shows
+        return arrays[LOGITS]
+
+    def _run_layers(self, rows: int, at_call_out: Attend) -> None:
         try:
-            self._at_call_out = attend
+            self._at_call_out = at_call_out
             for layers in self._layer_runs:
                 self._stages[layers].run(rows)
         finally:
@@ -169,21 +188,28 @@ class CallOutExecutor(Executor):
         return [[np.hstack(chunks)[:, : len(tokens)] for chunks in layer] for layer in found]
 
     def _attend(
-        self, cache: KVCache, call: Call, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
+        self, call: Call, plans: _Plans, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
     ) -> None:
-        layer, (attention, roundings) = cache.layers[index], self._attention[index]
-        start, count, rounding = len(cache.tokens), len(call.token_ids), roundings[call.rows]
+        attention, roundings = self._attention[index]
+        rounding = roundings[call.rows]
         rounding.run(inputs, self._key_units[index])
-        layer.write(rounding.new_rows, start, count)
         query = rounding.query[0]  # [heads, rows, size]
         attended = output.data.reshape(call.rows, len(query), -1)
         # No later layer reads the last one's result, so only rows with logits need it.
-        first = count - call.num_logits if index == len(cache.layers) - 1 else 0
-        if count - first < call.rows:
-            attended[:first] = attended[count:] = 0
-        if first < count:
-            out = attended[first:count].swapaxes(0, 1)
-            attention.attend(layer, query[:, first:count], start + first, out)
+        is_last = index == len(self._attention) - 1
+        attended[0 if is_last else call.spans[-1].stop :] = 0
+        out = attended.swapaxes(0, 1)
+        for part, span in zip(call.parts, call.spans, strict=True):
+            layer, start = part.cache.layers[index], len(part.cache.tokens)
+            layer.write(rounding.new_rows, span.start, start, span.stop - span.start)
+            row = span.stop - part.num_logits if is_last else span.start
+            if (key := (attention, row, span.stop)) not in plans:
+                plans[key] = attention.plans(
+                    layer.num_blocks, start + row - span.start, span.stop - row
+                )
+            for plan in plans[key]:
+                rows = slice(row, row := row + plan.count)
+                attend(plan, layer, query[:, rows], out[:, rows])
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -218,7 +244,8 @@ class CallOutExecutor(Executor):
         role: Role = "head" if part == HEAD else "decode"
         properties = self.profile.properties(role, self.graphs.geometry)
         if isinstance(part, str):
-            stage.compile(stage.read(part), [1], properties, self._row_buffers)
+            row_counts = sorted({1, self.shapes.head_rows})
+            stage.compile(stage.read(part), row_counts, properties, self._row_buffers)
         else:
             # Without a cycle, the weights are freed as soon as the executor is.
             stage.attend = partial(

@@ -63,7 +63,7 @@ class Callbacks:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        with _signals_deferred():
+        with signals_deferred():
             try:
                 _interval.shorten()
                 yield
@@ -75,7 +75,7 @@ class Callbacks:
 
 
 @contextmanager
-def _signals_deferred() -> Iterator[None]:
+def signals_deferred() -> Iterator[None]:
     """A signal's handler would run as a callback begins, before that can catch what it raises."""
     in_main = threading.current_thread() is threading.main_thread()
     handlers = {n: h for n in _SIGNALS if in_main and callable(h := signal.getsignal(n))}

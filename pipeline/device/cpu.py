@@ -12,7 +12,7 @@ from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.device.executor import explaining
 from pipeline.device.memory import mapped_zeros
-from pipeline.device.profile import Profile, Role, Rows
+from pipeline.device.profile import Profile, Rows
 from pipeline.graph.integer import SYMMETRIC_INT8
 from pipeline.graph.nodes import floats
 from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
@@ -25,8 +25,8 @@ _TRIAL_FORMATS = [
     for dtype in ("int8", "int4")
     for symmetric in (True, False)
 ]
-_VNNI_ROWS = Rows(decode=1, prefill=(32, 128), balance=10, drafts=8)
-_OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafts=4)
+_VNNI_ROWS = Rows(decode=1, prefill=(8, 32, 128), balance=10, head=8)
+_OTHER_ROWS = Rows(decode=1, prefill=(4, 32), balance=3)
 
 
 def cpu_profile(overrides: Properties) -> Profile:
@@ -55,10 +55,6 @@ def cpu_profile(overrides: Properties) -> Profile:
         integer_projections=in_f32 and on_x86,
     )
 
-    def properties(role: Role, geometry: Geometry) -> Properties:
-        # The head takes one row, so rounding it would cost accuracy and save no time.
-        return {**defaults, _ACTIVATION_GROUP: 0, **overrides} if role == "head" else usual
-
     def rows(geometry: Geometry) -> Rows:
         formats = geometry.weight_formats
         kinds = (SYMMETRIC_INT8 if each.dtype == "int8" else each for each in formats)
@@ -71,7 +67,7 @@ def cpu_profile(overrides: Properties) -> Profile:
         int4_groups=(128, 64, 32),
         rows=rows,
         windows=tuple(2**power for power in range(9, 16)),
-        properties=properties,
+        properties=lambda role, geometry: usual,
         allocate=mapped_zeros,
         batch_invariant=True,
         target=(

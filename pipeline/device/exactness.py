@@ -20,7 +20,7 @@ from pipeline.store import Store, digest
 
 # Every other row count must agree with this one, so that no setting changes a reply.
 _REFERENCE_ROWS = 32
-_TRIAL_ROWS = 32  # that differ from each other; some kernels disagree in only one row of twenty
+TRIAL_ROWS = 32  # that differ from each other; some kernels disagree in only one row of twenty
 
 
 def exact_shapes(
@@ -33,7 +33,7 @@ def exact_shapes(
         return json.dumps(_nearest_exact(graphs, weights, profile, wanted)).encode()
 
     properties = repr(sorted(profile.properties("decode", graphs.geometry).items()))
-    key = [graphs.folder.name, profile.target, properties, wanted, _REFERENCE_ROWS, _TRIAL_ROWS]
+    key = [graphs.folder.name, profile.target, properties, wanted, _REFERENCE_ROWS, TRIAL_ROWS]
     label = f"{name}: rows that agree on this CPU"
     found, arithmetic = json.loads(store.remember("probes", key, probe, label=label))
     exact = dict(zip(wanted, found, strict=True))
@@ -88,8 +88,8 @@ def _results(
             stage.compile(model, row_counts, properties, buffers)
         for rows in row_counts:
             rounding, found = Rounding(graphs, index, rows, properties), set()
-            for first in range(0, _TRIAL_ROWS, rows):
-                numbers = (first + np.arange(rows)) % _TRIAL_ROWS
+            for first in range(0, TRIAL_ROWS, rows):
+                numbers = (first + np.arange(rows)) % TRIAL_ROWS
                 for name in inputs:
                     array = buffers.arrays[name]
                     array[:rows] = _trial_rows(array)[numbers]
@@ -115,5 +115,5 @@ def _rounded(rounding: Rounding, buffers: Buffers, index: int, rows: int) -> lis
 
 def _trial_rows(like: np.ndarray) -> np.ndarray:
     if like.dtype.kind == "i":  # tokens and positions
-        return np.arange(1, _TRIAL_ROWS + 1)
-    return np.random.RandomState(0).standard_normal((_TRIAL_ROWS, *like.shape[1:]))
+        return np.arange(1, TRIAL_ROWS + 1)
+    return np.random.RandomState(0).standard_normal((TRIAL_ROWS, *like.shape[1:]))

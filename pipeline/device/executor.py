@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,13 +17,27 @@ from pipeline.graph.static import Graphs, cause_of
 
 
 @dataclass(frozen=True)
-class Call:
-    """One pass through the layers, for tokens that follow the cached ones."""
+class Part:
+    """One sequence's tokens in a call. They follow those in its cache."""
 
+    cache: KVCache
     token_ids: Sequence[int]
-    rows: int  # of the graph that takes them
-    length: int  # of the whole sequence, for RoPE factors that depend on it
     num_logits: int  # the last tokens, whose logits may be asked for
+
+
+@dataclass(frozen=True)
+class Call:
+    """One pass through the layers. Its parts take the rows in order, with no gaps."""
+
+    parts: Sequence[Part]
+    rows: int  # of the graph
+    length: int  # of a whole sequence, for RoPE factors. All are on the same side of their switch.
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """The rows of each part."""
+        edges = accumulate((len(part.token_ids) for part in self.parts), initial=0)
+        return [slice(*pair) for pair in pairwise(edges)]
 
 
 class Executor(ABC):
@@ -36,25 +52,20 @@ class Executor(ABC):
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
         """While ``wanted()``, readies what calls at position ``start`` would wait for."""
 
-    @abstractmethod
-    def cache_for(self, window: int) -> KVCache:
-        """The cache that calls in this window use. Several windows may have the same one."""
+    def clear(self) -> None:  # noqa: B027
+        """Forgets any rows that it holds itself."""
 
     @abstractmethod
-    def clear(self) -> None:
-        """Empties every cache, down to its values: a masked NaN would still spread."""
-
-    @abstractmethod
-    def run(self, cache: KVCache, call: Call) -> None:
+    def run(self, call: Call) -> None:
         """Leaves the cached tokens as they are."""
 
     @abstractmethod
-    def logits(self, row: int) -> np.ndarray:
-        """Those that follow a token of the last call. They are valid until the next request."""
+    def logits(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        """Those that follow these rows of the last call. Each is valid until the next is taken."""
 
     @abstractmethod
-    def commit(self, cache: KVCache, token_ids: Sequence[int]) -> None:
-        """Adds the first tokens of the last call to the cache."""
+    def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
+        """Adds tokens of the last call, from ``row`` on, to their cache."""
 
     @property
     def arithmetic(self) -> str | None:
@@ -65,13 +76,14 @@ class Executor(ABC):
         return KVCache.empty(self.graphs, slots, self.shapes.rows[-1], self.profile.allocate)
 
 
-def fill_rows(tokens: np.ndarray, positions: np.ndarray, call: Call, start: int) -> None:
+def fill_rows(tokens: np.ndarray, positions: np.ndarray, call: Call) -> None:
     """Spare rows repeat the last token, so that their position is valid even at the very end."""
-    count = len(call.token_ids)
-    tokens[:count] = call.token_ids
-    tokens[count:] = call.token_ids[-1]
-    positions[:count] = range(start, start + count)
-    positions[count:] = start + count - 1
+    for part, span in zip(call.parts, call.spans, strict=True):
+        start = len(part.cache.tokens)
+        tokens[span] = part.token_ids
+        positions[span] = range(start, start + len(part.token_ids))
+    count = call.spans[-1].stop
+    tokens[count:], positions[count:] = tokens[count - 1], positions[count - 1]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The executor for whole graphs, with attention inline: a model for each rows and window."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,6 +11,8 @@ from pipeline.device.executor import Call, Executor, explaining, fill_rows
 from pipeline.device.kv_cache import KVCache, first_visible, visible
 from pipeline.device.profile import Profile, Role
 from pipeline.device.shapes import Shapes
+from pipeline.device.shared_window import SharedWindow
+from pipeline.errors import NumericalError
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
 from pipeline.graph.static import Graphs, Shape
 
@@ -37,9 +39,9 @@ class InlineExecutor(Executor):
         super().__init__(graphs, profile, shapes)
         self._load_model = load_model
         self._bodies: dict[Shape, Body] = {}
-        self._caches: dict[int, KVCache] = {}
+        self._shared: SharedWindow | None = None
         self._last: Body | None = None
-        self._head_rows = range(0)  # those of the last call whose logits the head holds
+        self._head_rows: list[int] = []  # those of the last call whose logits the head holds
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
         _ = self._head
@@ -47,36 +49,42 @@ class InlineExecutor(Executor):
             if shape.window and wanted():
                 self._body(shape)
 
-    def cache_for(self, window: int) -> KVCache:
-        if window not in self._caches:
-            self._caches[window] = self.new_cache(window)
-        return self._caches[window]
-
     def clear(self) -> None:
-        for cache in self._caches.values():
-            cache.clear()
+        self._shared = None
 
-    def run(self, cache: KVCache, call: Call) -> None:
-        self._last = self._body(Shape(call.rows, cache.layers[0].block_size))
-        self._head_rows = range(0)
-        self._last.run(cache, call)
+    def run(self, call: Call) -> None:
+        caches = [part.cache for part in call.parts]
+        if len(caches) == 1:
+            window, slots = caches[0], [np.arange(len(caches[0].tokens))]
+        else:
+            size = self.shapes.window_for(sum(len(cache.tokens) for cache in caches))
+            if self._shared is None or self._shared.cache.slots != size:
+                self._shared = SharedWindow(self.new_cache(size))
+            window, slots = self._shared.cache, self._shared.place(caches)
+        self._last, self._head_rows = self._body(Shape(call.rows, window.slots)), []
+        self._last.run(window, call, slots)
+        # A NaN in one row reaches all the others, masked or not. None of them may be committed.
+        if not np.isfinite(self._last.hidden[: call.spans[-1].stop]).all():
+            raise NumericalError
 
-    def logits(self, row: int) -> np.ndarray:
+    def logits(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         assert self._last is not None
-        head = self._head
-        if row not in self._head_rows:
-            rows = self._last.hidden[row : row + self.shapes.decode_rows]
-            head.finish()
-            hidden = head.array(HIDDEN)[0]
-            hidden[: len(rows)], hidden[len(rows) :] = rows, 0
-            head.run()
-            self._head_rows = range(row, row + len(rows))
-        return head.array(LOGITS)[0, row - self._head_rows.start]
+        head, width = self._head, self.shapes.decode_rows
+        for index, row in enumerate(rows):
+            if row not in self._head_rows:
+                # Spare rows take those that follow, which are drafts.
+                wanted = [*rows[index:], *range(rows[-1] + 1, len(self._last.hidden))][:width]
+                head.finish()
+                hidden = head.array(HIDDEN)[0]
+                hidden[: len(wanted)], hidden[len(wanted) :] = self._last.hidden[wanted], 0
+                head.run()
+                self._head_rows = wanted
+            yield head.array(LOGITS)[0, self._head_rows.index(row)]
 
-    def commit(self, cache: KVCache, token_ids: Sequence[int]) -> None:
+    def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         assert self._last is not None
         for layer, rows in zip(cache.layers, self._last.new_rows, strict=True):
-            layer.write(rows, len(cache.tokens), len(token_ids))
+            layer.write(rows, row, len(cache.tokens), len(token_ids))
         cache.tokens += token_ids
 
     @cached_property
@@ -136,21 +144,24 @@ class Body(_Request):
             for n in range(len(graphs.geometry.layers))
         ]
 
-    def run(self, cache: KVCache, call: Call) -> None:  # type: ignore[override]
+    def run(self, cache: KVCache, call: Call, slots: list[np.ndarray]) -> None:  # type: ignore[override]
+        """``slots`` says for each part where in ``cache`` its earlier tokens are."""
         self.finish()
         if self._bound is not cache:
             self._bind(cache)
-        start, window = len(cache.tokens), cache.layers[0].block_size
-        fill_rows(self._tokens, self._positions, call, start)
+        fill_rows(self._tokens, self._positions, call)
         self._length[0] = call.length
         for table, values in self._tables:
             values[:] = table.at(self._positions, self._geometry.is_long(call.length))
-        new_slots = np.arange(start, start + call.rows)
+        count = call.spans[-1].stop
         for size, mask in self._masks.items():
             mask.fill(self._masked_score)
-            for row, position in enumerate(self._positions.tolist()):
-                mask[row, first_visible(position, size) : start] = 0
-            mask[:, window:][visible(self._positions, new_slots, size)] = 0
+            for span, earlier in zip(call.spans, slots, strict=True):
+                positions = self._positions[span]
+                for row, position in enumerate(positions.tolist(), span.start):
+                    mask[row, earlier[first_visible(position, size) :]] = 0
+                mask[span, cache.slots :][:, span][visible(positions, positions, size)] = 0
+            mask[count:] = mask[count - 1]
         super().run()
 
     def _bind(self, cache: KVCache) -> None:

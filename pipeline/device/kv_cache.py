@@ -70,8 +70,8 @@ class LayerCache(LayerState):
         self._inputs: dict[tuple[int, int, bool], dict[int, ov.Tensor]] = {}
         self._plans: dict[int, tuple[object, int, kvcopy.Plan]] = {}
 
-    def write(self, sources: Sequence[np.ndarray], start: int, count: int) -> None:
-        """Copies the first ``count`` rows of ``[1, heads, rows, size]`` to position ``start``.
+    def write(self, sources: Sequence[np.ndarray], row: int, start: int, count: int) -> None:
+        """Copies ``count`` rows of ``[1, heads, rows, size]``, from ``row``, to position ``start``.
 
         ``sources`` is a list that the caller reuses, so its layout is checked once for a block.
         """
@@ -81,7 +81,8 @@ class LayerCache(LayerState):
         while done < count:
             block, slot = divmod(start + done, self.block_size)
             length = min(count - done, self.block_size - slot)
-            self.copy_path = self._plan(sources, block % self.num_blocks).run(done, slot, length)
+            plan = self._plan(sources, block % self.num_blocks)
+            self.copy_path = plan.run(row + done, slot, length)
             done += length
         self._copy_seconds += time.perf_counter() - began
 
@@ -111,14 +112,28 @@ class LayerCache(LayerState):
             return LayerRows(self.tensors, self.sliding_window, 0, self.arrays)
         return self.read(stop)
 
-    def load(self, rows: LayerRows, stop: int) -> None:
-        """Replaces the content with ``rows``, up to position ``stop``."""
-        self._make_room(stop)
-        began = time.perf_counter()
-        self.first = min(stop, max(rows.first, stop - self.num_blocks * self.block_size))
-        for pairs in self._beside(rows, self.first, stop):
+    def load(self, source: LayerState, stop: int) -> None:
+        """Replaces the content with that of ``source``, up to position ``stop``."""
+        began, blocks = time.perf_counter(), ceil(stop / self.block_size)
+        if isinstance(source, LayerCache) and self._lies_like(source, blocks):
+            self.first, self._blocks_used = 0, max(self._blocks_used, blocks)
+            copies = [
+                [(a[:blocks], b[:blocks]) for a, b in zip(source._views, self._views, strict=True)]
+            ]
+        else:
+            self._make_room(stop)
+            rows, began = source.dense(stop), time.perf_counter()
+            self.first = min(stop, max(rows.first, stop - self.num_blocks * self.block_size))
+            copies = list(self._beside(rows, self.first, stop))
+        for pairs in copies:
             self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
         self._copy_seconds += time.perf_counter() - began
+
+    def place(self, rows: LayerRows, stop: int, end_slot: int) -> None:
+        """Copies ``rows`` into the first block, so that position ``stop`` falls on ``end_slot``."""
+        self._make_room(end_slot)
+        targets = (view[:, :, end_slot - (stop - rows.first) : end_slot] for view in self._views)
+        kvcopy.Plan(zip(rows.views(stop), targets, strict=True), _TOKEN_AXIS).run()
 
     def inputs(self, first: int, blocks: int, five_axes: bool) -> dict[int, ov.Tensor]:
         """A run of blocks, as the first inputs of a model. A fifth axis follows the heads."""
@@ -134,6 +149,14 @@ class LayerCache(LayerState):
         """The time that copies into this layer have taken since it was last asked for."""
         seconds, self._copy_seconds = self._copy_seconds, 0.0
         return seconds
+
+    def _lies_like(self, other: "LayerCache", blocks: int) -> bool:
+        """Whether its first blocks can be copied whole, which is quicker than row by row."""
+        return (
+            other.block_size == self.block_size
+            and not other.first
+            and 0 < blocks <= self.num_blocks
+        )
 
     def _make_room(self, stop: int) -> None:
         """Writes to new blocks. A page that is read first stalls every core when it is written."""
@@ -171,13 +194,14 @@ class LayerCache(LayerState):
             start += blocks * length
 
 
-@dataclass
+@dataclass(eq=False)
 class State:
     """What a model has computed for ``tokens``. Each layer says where it can be resumed."""
 
     layers: Sequence[LayerState]
     tokens: list[int]
     long_rope: bool = False  # the keys were rotated for a sequence past the model's RoPE switch
+    prompt_length: int = 0  # the tokens after these are a reply
 
     def reusable(self, tokens: list[int], long_rope: bool) -> int:
         """How many leading ``tokens`` need not be computed again."""
@@ -197,18 +221,20 @@ class State:
         return self.bytes_of(0, len(self.tokens))
 
 
-@dataclass
+@dataclass(eq=False)
 class Snapshot(State):
     """A state that is set aside or saved, with no unused slots."""
 
     layers: Sequence[LayerRows]
 
 
-@dataclass
+@dataclass(eq=False)
 class KVCache(State):
     """``tokens`` lists only rows that are complete, so the cache is valid wherever work stops."""
 
     layers: Sequence[LayerCache]
+    slots: int = 0
+    widest_window: int = 0  # that it has been used for, and so has the memory of
 
     @classmethod
     def empty(cls, graphs: Graphs, slots: int, rows: int, allocate: Allocator) -> "KVCache":
@@ -216,10 +242,10 @@ class KVCache(State):
         block_size, layers = _block_size(graphs, slots), []
         for index, layer in enumerate(graphs.geometry.layers):
             tensors = graphs.layer_tensors(index)
-            blocks = _num_blocks(layer.sliding_window, slots, block_size, rows)
+            blocks = num_blocks(layer.sliding_window, slots, block_size, rows)
             arrays = [allocate(t.shape(block_size, blocks), t.dtype) for t in tensors]
             layers.append(LayerCache(tensors, layer.sliding_window, arrays))
-        return cls(layers, [])
+        return cls(layers, [], slots=slots)
 
     def truncate(self, length: int) -> None:
         """``length`` is 0, or one that ``reusable`` has returned."""
@@ -234,13 +260,13 @@ class KVCache(State):
 
     def snapshot(self) -> Snapshot:
         layers = [layer.read(len(self.tokens)) for layer in self.layers]
-        return Snapshot(layers, list(self.tokens), self.long_rope)
+        return Snapshot(layers, list(self.tokens), self.long_rope, self.prompt_length)
 
     def load(self, source: State, length: int) -> None:
         """Replaces the content with the first ``length`` tokens of ``source``."""
         self.tokens, self.long_rope = [], source.long_rope
         for layer, rows in zip(self.layers, source.layers, strict=True):
-            layer.load(rows.dense(length), length)
+            layer.load(rows, length)
         self.tokens = source.tokens[:length]
 
 
@@ -265,7 +291,7 @@ def cache_bytes(graphs: Graphs, slots: int, rows: int) -> int:
     """The size of a full cache, as ``KVCache.empty`` would make it."""
     block_size = _block_size(graphs, slots)
     return block_size * sum(
-        _num_blocks(layer.sliding_window, slots, block_size, rows) * bytes_per_token
+        num_blocks(layer.sliding_window, slots, block_size, rows) * bytes_per_token
         for layer, bytes_per_token in zip(graphs.geometry.layers, graphs.layer_bytes, strict=True)
     )
 
@@ -274,7 +300,7 @@ def _block_size(graphs: Graphs, slots: int) -> int:
     return BLOCK_SIZE if graphs.form.call_out else slots  # an inline window is one block
 
 
-def _num_blocks(sliding_window: int, slots: int, block_size: int, rows: int) -> int:
+def num_blocks(sliding_window: int, slots: int, block_size: int, rows: int) -> int:
     if sliding_window:
         slots = min(slots, sliding_window + ROLLBACK_TOKENS + rows)
     return ceil(slots / block_size)

@@ -21,9 +21,8 @@ class Rows:
     prefill: tuple[int, ...]
     # The rows at which the arithmetic takes as long as reading the weights does.
     balance: float
-    # With speculation, one of these applies: a wider decode graph, or one more for drafts.
-    drafting_decode: int | None = None
-    drafts: int | None = None
+    drafting_decode: int | None = None  # in place of ``decode``, with speculation
+    head: int = 1
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from pipeline.device.executor import Call, Executor
+from pipeline.device.executor import Call, Executor, Part
 from pipeline.device.kv_cache import LayerRows, Snapshot, unscaled_values
 from pipeline.device.shapes import Shapes
+from pipeline.errors import NumericalError
 from pipeline.graph.static import Graphs
 
 # Root mean square of a token's error, over that of its values.
@@ -115,23 +116,29 @@ def _expect(cpu: Executor, passages: list[_Passage]) -> tuple[list[_Outcome], Ro
 
 
 def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) -> Iterator[_Outcome]:
-    executor.clear()
-    cache = executor.cache_for(passage.window)
+    cache = executor.new_cache(passage.window)
     if passage.start:
         cache.load(_filled(executor.graphs, filler, passage.start), passage.start)
     length = passage.start + sum(len(call.tokens) for call in passage.calls)
     for call in passage.calls:
         first, logits = len(cache.tokens), []
+        where = f"a {call.rows}-token call at slot {first:,} of {passage.window:,}"
         rows = call.rows if own_rows else executor.shapes.rows[-1]
         for start in range(0, len(call.tokens), rows):
             chunk = call.tokens[start : start + rows]
             wanted = range(max(len(call.tokens) - _LOGIT_ROWS - start, 0), len(chunk))
-            executor.run(cache, Call(chunk, rows, length, len(wanted)))
-            logits += [executor.logits(row).copy() for row in wanted]
-            executor.commit(cache, chunk)
+            try:
+                executor.run(Call([Part(cache, chunk, len(wanted))], rows, length))
+            except NumericalError:
+                if not own_rows:  # on the CPU, so the model itself is at fault
+                    raise
+                yield _Outcome(where, np.array([np.nan]), [])
+                return
+            logits += [each.copy() for each in executor.logits(wanted)]
+            executor.commit(cache, 0, chunk)
         stop = len(cache.tokens)
         yield _Outcome(
-            f"a {call.rows}-token call at slot {first:,} of {passage.window:,}",
+            where,
             np.array(logits)[None],
             [layer.read(stop, first).by_role(stop) for layer in cache.layers],
         )

@@ -19,7 +19,9 @@ class Shapes:
     windows: tuple[int, ...]  # the numbers of slots that a call can attend over
     max_context: int
     balance: float  # as in the profile's rows
-    cache_budget: float = inf  # bytes, for the running KV cache and the kept ones together
+    cache_budget: float = inf  # bytes, for the running KV caches and the kept ones together
+    shares_window: bool = False  # a call reads one cache, which must hold all of its sequences
+    head_rows: int = 1  # the most rows whose logits the CPU computes at once
 
     @property
     def rows(self) -> list[int]:
@@ -35,7 +37,6 @@ def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memo
     decode_rows, prefill_rows = defaults.decode, defaults.prefill
     if config.speculate:
         decode_rows = defaults.drafting_decode or decode_rows
-        prefill_rows = (defaults.drafts, *prefill_rows) if defaults.drafts else prefill_rows
     decode_rows = config.decode_rows or decode_rows
     prefill_rows = (config.prefill_rows,) if config.prefill_rows else prefill_rows
     limit = context_limit(graphs, profile, memory, config.max_context, max(prefill_rows))
@@ -45,5 +46,12 @@ def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memo
         top = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
         windows = (*(window for window in profile.windows if window < top), top)
     return Shapes(
-        decode_rows, prefill_rows, windows, limit, defaults.balance, memory.for_caches(graphs)
+        decode_rows,
+        prefill_rows,
+        windows,
+        limit,
+        defaults.balance,
+        memory.for_caches(graphs),
+        shares_window=not graphs.form.call_out,
+        head_rows=defaults.head,
     )

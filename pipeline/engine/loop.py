@@ -1,134 +1,227 @@
-"""The one generation loop. Plain decoding is the case in which there are no drafts."""
+"""The one generation loop. A single reply is its simplest case, and so is one without drafts."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 
 from pipeline.decoding.drafts import Drafter
 from pipeline.decoding.phrases import Guess, Phrases
-from pipeline.device.executor import Executor
-from pipeline.engine.prefix_cache import PrefixCache
-from pipeline.engine.runner import Runner
-from pipeline.engine.scheduler import Scheduler, Step
+from pipeline.device.callbacks import signals_deferred
+from pipeline.device.executor import Call, Executor, Part
+from pipeline.device.kv_cache import Snapshot
+from pipeline.engine.admission import Admission
+from pipeline.engine.cache_pool import CachePool
+from pipeline.engine.copies import record_copy
+from pipeline.engine.scheduler import Demand, Scheduler
 from pipeline.engine.sequence import Sequence
 from pipeline.errors import NumericalError
-from pipeline.reply import Piece
+
+
+@dataclass
+class _Share:
+    """A sequence's rows in a call."""
+
+    sequence: Sequence
+    prefills: bool
+    part: Part
+    first_row: int
+    drafts: list[int]  # they end the part
+    sampled: int = 0  # tokens
+
+    @property
+    def next_row(self) -> int:
+        """The one whose logits give the next token."""
+        return self.first_row + len(self.part.token_ids) - self.part.num_logits + self.sampled
+
+    def sample(self, logits: np.ndarray) -> bool:
+        """Whether the next row is of use: its draft is the token that was picked without it."""
+        try:
+            tokens = self.sequence.sample(logits)
+        except Exception as error:
+            self.sequence.fail(error)
+            return False
+        self.sampled += 1
+        return (
+            tokens == self.drafts[self.sampled - 1 : self.sampled] and not self.sequence.has_ended
+        )
 
 
 class Engine:
-    """For one thread at a time."""
+    """Any thread may ``add``. All else is for one thread at a time."""
 
     def __init__(
         self, executor: Executor, spare_cache_bytes: int, phrases: Callable[[], Phrases] | None
     ) -> None:
         """Without ``phrases``, nothing is drafted."""
-        geometry = executor.graphs.geometry
+        self._geometry = geometry = executor.graphs.geometry
         exact = executor.profile.batch_invariant and not geometry.has_experts
         self.executor = executor
-        self.runner = Runner(executor, PrefixCache(spare_cache_bytes))
+        self.caches = CachePool(executor, spare_cache_bytes)
+        self._admission = Admission(self.caches, geometry.is_long)
+        self.add = self._admission.add
         self._scheduler = Scheduler(executor.shapes, geometry.rope_switch, follow_timings=exact)
         self._phrases = phrases
-        self._drafter = Drafter(phrases) if phrases else None
-        self._current: Sequence | None = None  # whose rows the cache holds
-        self._drafting = False  # the drafter is following that sequence
+        self._last_drafter: Drafter | None = None  # it has indexed the chat so far
 
-    def advance(self, sequence: Sequence) -> list[Piece]:
-        """Takes steps until one gives tokens: the next, and as many as were drafted correctly."""
-        with self._forgetting_nan():
-            while not (pieces := self._step(sequence)):
-                pass
-        return pieces
+    def step(self) -> None:
+        """One call to the model. A failure ends only the sequences that it belongs to."""
+        began = time.perf_counter()
+        ready = self._admission.ready()
+        wanted = self._admission.wanted()
+        shares = self._run(ready) if ready else []
+        # Ctrl-C in this thread must not leave another's sampler half-way through a token.
+        with signals_deferred() if len(wanted) > 1 else nullcontext():
+            self._sample([share for share in shares if share.part.num_logits])
+            for share in shares:
+                self._commit(share)
+            seconds = time.perf_counter() - began
+            for sequence in wanted:
+                sequence.end_step(seconds)
+            self._admission.sweep()
 
     def all_logits(self, token_ids: list[int]) -> np.ndarray:
         """Each token's logits, computed afresh."""
-        runner, length, logits = self.runner, len(token_ids), None
-        runner.reuse(token_ids, most=0)
-        with self._forgetting_nan():
-            while (start := len(runner.cache.tokens)) < length:
-                step = self._scheduler.prefill(start, length)
-                runner.run(step, token_ids[start : start + step.count], length, step.count)
-                for row in range(step.count):
-                    found = runner.logits(row)
+        length, logits = len(token_ids), None
+        self._admission.make_room(length)
+        cache = self.caches.acquire(token_ids, most=0)
+        try:
+            while (start := len(cache.tokens)) < length:
+                step = self._scheduler.schedule([Demand(start, length - start)])
+                chunk = token_ids[start : start + step.counts[0]]
+                cache = self.caches.fitted(cache, start + len(chunk))
+                self.executor.run(Call([Part(cache, chunk, len(chunk))], step.rows, length))
+                for row, found in enumerate(self.executor.logits(range(len(chunk)))):
                     logits = np.empty((length, len(found)), "f4") if logits is None else logits
                     logits[start + row] = found
-                runner.commit(step.count, "prefill")
-            assert logits is not None
-            if not np.isfinite([logits.min(), logits.max()]).all():
-                raise NumericalError
+                self.executor.commit(cache, 0, chunk)
+                record_copy(cache, "prefill", start)
+        finally:
+            cache.prompt_length = length
+            self.caches.release(cache)
+        assert logits is not None
+        if not np.isfinite([logits.min(), logits.max()]).all():
+            raise NumericalError
         return logits
 
     def prepare(self, length: int, wanted: Callable[[], bool]) -> None:
         """While ``wanted()``, loads for a turn after ``length`` tokens, or the cached ones."""
-        self.executor.load(wanted, length or len(self.runner.cache.tokens))
+        self.executor.load(wanted, length or len(self.caches.latest.tokens))
         if self._phrases and wanted():
             self._phrases()
 
+    def adopt(self, saved: Snapshot) -> None:
+        self._admission.make_room(len(saved.tokens))
+        self.caches.adopt(saved)
+
+    def tidy(self) -> None:
+        """Takes back the caches of sequences that their readers have dropped."""
+        self._admission.sweep()
+
     def reset(self) -> None:
-        self.runner.reset()
-        self._drafter = Drafter(self._phrases) if self._phrases else None
-        self._current = None
+        self._admission.set_all_aside()
+        self.caches.reset()
+        self._last_drafter = None
 
-    def _step(self, sequence: Sequence) -> list[Piece]:
-        began, runner = time.perf_counter(), self.runner
-        sequence.check_cancel()
-        step, drafts, decoding = self._schedule(sequence)
+    def _run(self, ready: list[Sequence]) -> list[_Share]:
+        batch = self._batch(ready)
+        try:
+            shares, rows = self._schedule(batch)
+            batch = [share.sequence for share in shares] or batch
+            call = Call([share.part for share in shares], rows, len(batch[0].token_ids))
+            called = time.perf_counter()
+            self.executor.run(call)
+        except Exception as error:
+            for sequence in batch:  # each is tried by itself, to find whose failure it is
+                sequence.runs_alone = True
+            if len(batch) == 1:
+                batch[0].fail(error)
+            return []
+        if len(shares) == 1:
+            start = len(shares[0].part.cache.tokens)
+            self._scheduler.record(rows, start, time.perf_counter() - called)
+        return shares
 
-        known = sequence.token_ids[step.start : step.start + step.count]
-        num_logits = 1 + len(drafts) if step.start + len(known) == len(sequence.token_ids) else 0
-        called = time.perf_counter()
-        runner.run(step, known + drafts, len(sequence.token_ids), num_logits)
-        self._scheduler.record(step, time.perf_counter() - called)
+    def _batch(self, ready: list[Sequence]) -> list[Sequence]:
+        """Those that can share a call with the one that has waited longest."""
+        first = next((sequence for sequence in ready if sequence.runs_alone), ready[0])
+        # What experts compute for a token depends on the other tokens in the call.
+        if first.runs_alone or self._geometry.has_experts:
+            first.runs_alone = False
+            return [first]
+        shapes, batch = self.executor.shapes, []
+        free = shapes.windows[-1]
+        for sequence in ready:
+            cache = sequence.held_cache
+            if cache.long_rope == first.held_cache.long_rope and len(cache.tokens) <= free:
+                batch.append(sequence)
+                free -= len(cache.tokens) if shapes.shares_window else 0
+        return batch
 
-        pieces = self._sample(sequence, len(known) - 1, drafts) if num_logits else []
+    def _schedule(self, batch: list[Sequence]) -> tuple[list[_Share], int]:
+        may_guess = self._scheduler.has_spare_rows(len(batch))
+        guesses = [self._guesses(each, may_guess) if each.decodes else [] for each in batch]
+        demands = [
+            Demand(
+                each.num_computed,
+                len(each.token_ids) - each.num_computed,
+                each.decodes,
+                [chance for _, chance in guessed],
+                each.arrival,
+            )
+            for each, guessed in zip(batch, guesses, strict=True)
+        ]
+        step, shares, row = self._scheduler.schedule(demands), [], 0
+        for sequence, demand, guessed, count in zip(
+            batch, demands, guesses, step.counts, strict=True
+        ):
+            if count or not demand.decodes:
+                self._admission.move_to_back(sequence)
+            if count:
+                known = sequence.token_ids[demand.start : demand.start + count]
+                drafts = [token for token, _ in guessed[: count - len(known)]]
+                sequence.cache = self.caches.fitted(sequence.held_cache, demand.start + count)
+                num_logits = 1 + len(drafts) if count >= demand.known else 0
+                part = Part(sequence.cache, known + drafts, num_logits)
+                shares.append(_Share(sequence, sequence.prefills, part, row, drafts))
+                row += count
+        return shares, step.rows
 
-        # A rejected draft is not kept, and the last token that was sampled has no rows yet.
-        runner.commit(len(known) + max(len(pieces) - 1, 0), "decode" if decoding else "prefill")
-        sequence.num_computed = len(runner.cache.tokens)
-        if not decoding:
-            sequence.report_progress()
-        return sequence.end_step(pieces, time.perf_counter() - began)
-
-    def _schedule(self, sequence: Sequence) -> tuple[Step, list[int], bool]:
-        """The next call, the drafts that end it, and whether it decodes."""
-        token_ids = sequence.token_ids
-        if sequence is not self._current or not self.runner.holds(token_ids, sequence.num_computed):
-            self._current, self._drafting = sequence, False
-            # The last token always goes through the model, because its logits are wanted.
-            sequence.resume(self.runner.reuse(token_ids, most=len(token_ids) - 1))
-        elif sequence.has_started and sequence.num_computed == len(token_ids) - 1:
-            guesses = self._guesses(sequence)
-            step = self._scheduler.decode(sequence.num_computed, [chance for _, chance in guesses])
-            return step, [token for token, _ in guesses[: step.count - 1]], True
-        return self._scheduler.prefill(sequence.num_computed, len(token_ids)), [], False
-
-    def _guesses(self, sequence: Sequence) -> list[Guess]:
-        if self._drafter is None:
+    def _guesses(self, sequence: Sequence, may_guess: bool) -> list[Guess]:
+        if self._phrases is None:
             return []
         room = self._scheduler.draft_room(sequence.num_computed, sequence.tokens_allowed)
         if forced := sequence.forced():
             return [(token, 1.0) for token in forced[:room]]
-        if not self._drafting:  # only now, so that the first token does not wait
-            self._drafter.start(sequence.token_ids)
-            self._drafting = True
-        return self._drafter.guesses(room)
+        if not may_guess:
+            return []
+        if sequence.drafter is None:  # only now, so that the first token does not wait
+            sequence.drafter = self._last_drafter or Drafter(self._phrases)
+            self._last_drafter = None
+            sequence.drafter.start(sequence.token_ids)
+        return sequence.drafter.guesses(room)
 
-    def _sample(self, sequence: Sequence, first_row: int, drafts: list[int]) -> list[Piece]:
-        """A draft is accepted only if it is the token that would have been picked without it."""
-        pieces = []
-        for row, drafted in enumerate([*drafts, None], first_row):
-            pieces.append(sequence.sample(self.runner.logits(row)))
-            if self._drafter and self._drafting:
-                self._drafter.append(sequence.token_ids[-1])
-            if sequence.token_ids[-1] != drafted or sequence.has_ended:
-                break
-        return pieces
+    def _sample(self, shares: list[_Share]) -> None:
+        while shares:
+            try:
+                rows = self.executor.logits([share.next_row for share in shares])
+                going_on = [s for s, logits in zip(shares, rows, strict=True) if s.sample(logits)]
+            except Exception as error:  # the device has failed in the output head
+                going_on = []
+                for share in shares:
+                    share.sequence.fail(error)
+            shares = going_on
 
-    @contextmanager
-    def _forgetting_nan(self) -> Iterator[None]:
-        try:
-            yield
-        except NumericalError:
-            self.reset()
-            raise
+    def _commit(self, share: _Share) -> None:
+        """A rejected draft is not kept, and the last token that was sampled has no rows yet."""
+        sequence, cache, token_ids = share.sequence, share.part.cache, share.part.token_ids
+        count = len(token_ids) - len(share.drafts) + max(share.sampled - 1, 0)
+        start = len(cache.tokens)
+        self.executor.commit(cache, share.first_row, token_ids[:count])
+        record_copy(cache, "prefill" if share.prefills else "decode", start)
+        if share.prefills:
+            sequence.report_progress()
+        if sequence.has_ended and sequence.drafter:
+            self._last_drafter, sequence.drafter = sequence.drafter, None

@@ -1,48 +1,47 @@
 """States of other recent conversations, so that a side request does not cost a chat its own."""
 
-from pipeline.device.kv_cache import KVCache, Snapshot
+from pipeline.device.kv_cache import KVCache, Snapshot, State
 
-_WORTH_KEEPING = 16  # tokens; fewer are as quick to compute again
+_FEW_TOKENS = 16  # so few are as quick to compute again
+# A state is copied whole, so more than this must be its own: an eighth, or else this many tokens.
+_MANY_TOKENS = 128
 
 
 class PrefixCache:
     def __init__(self, budget_bytes: int) -> None:
-        self._budget: float = budget_bytes
-        self._kept: list[Snapshot] = []  # least recently used first
+        self._budget = budget_bytes
+        self.states: list[Snapshot] = []  # least recently used first
 
-    def best(self, tokens: list[int], long_rope: bool, beat: int) -> tuple[Snapshot, int] | None:
-        """The state that holds the most of ``tokens`` and that number, if it is above ``beat``."""
-        lengths = [kept.reusable(tokens, long_rope) for kept in self._kept]
-        if max(lengths, default=0) <= beat:
-            return None
-        index = lengths.index(max(lengths))
-        self._kept.append(self._kept.pop(index))
-        return self._kept[-1], lengths[index]
+    def touch(self, used: State) -> None:
+        self.states.sort(key=lambda state: state is used)
 
-    def keep(self, cache: KVCache, surviving: int) -> None:
+    def keep(self, cache: KVCache, surviving: int, room: float) -> None:
         """Copies ``cache``, which is about to lose all but its ``surviving`` first tokens."""
-        count = len(cache.tokens)
-        if count - surviving < _WORTH_KEEPING or (size := cache.size) > self._budget:
+        room = min(room, self._budget)
+        if not _is_worth_keeping(cache, surviving) or (size := cache.size) > room:
             return
-        if self.best(cache.tokens, cache.long_rope, beat=count - 1):
+        if not all(_is_worth_keeping(cache, _shared(cache, state)) for state in self.states):
             return
-        # An earlier state of the same conversation has little that this one lacks.
-        self._kept = [
-            kept
-            for kept in self._kept
-            if len(kept.tokens) - cache.reusable(kept.tokens, kept.long_rope) >= _WORTH_KEEPING
-        ]
-        self._drop_down_to(self._budget - size)
-        self._kept.append(cache.snapshot())
+        self.states = [s for s in self.states if _is_worth_keeping(s, _shared(s, cache))]
+        self.drop_down_to(room - size)
+        self.states.append(cache.snapshot())
 
-    def limit(self, budget_bytes: float) -> None:
-        """Lowers the budget, for memory that the running cache has taken."""
-        self._budget = min(self._budget, max(budget_bytes, 0))
-        self._drop_down_to(self._budget)
+    def drop_down_to(self, size: float) -> None:
+        sizes = [state.size for state in self.states]
+        while sizes and sum(sizes) > size:
+            del sizes[0], self.states[0]
 
     def clear(self) -> None:
-        self._kept = []
+        self.states = []
 
-    def _drop_down_to(self, size: float) -> None:
-        while sum(kept.size for kept in self._kept) > size:
-            del self._kept[0]
+
+def _shared(state: State, other: State) -> int:
+    return other.reusable(state.tokens, state.long_rope)
+
+
+def _is_worth_keeping(state: State, surviving: int) -> bool:
+    """Not if its conversation has gone on without that reply, as when thinking is left out."""
+    lost = len(state.tokens) - surviving
+    if surviving >= max(state.prompt_length - _FEW_TOKENS, _FEW_TOKENS):
+        return False
+    return lost >= max(_FEW_TOKENS, min(_MANY_TOKENS, len(state.tokens) // 8))

@@ -11,18 +11,28 @@ from pipeline.device.shapes import Shapes
 
 _LONGEST_DRAFT = 31
 _WIDEST_FOR_DRAFTS = 16  # rows; few drafts are long enough to pay for more
+# In a batch a spare row is not free: its sequence then needs a slower attention kernel.
+_LEAST_CHANCE_IN_A_BATCH = 0.5
+_OLDEST_PROMPT_EVERY = 4  # steps. In the others, the shortest goes first.
 _CALLS_TO_TIME = 4
 _SIMILAR_LENGTHS = 256  # tokens: calls up to here are timed together, and then by powers of two
 
 
 @dataclass(frozen=True)
-class Step:
-    """``count`` tokens, from position ``start`` on, in a graph of ``rows`` rows."""
+class Demand:
+    """What one sequence could compute next."""
 
-    start: int
-    count: int
-    rows: int
-    window: int
+    start: int  # the tokens in its cache
+    known: int  # the tokens that follow those
+    decodes: bool = False
+    chances: Sequence[float] = ()  # of each draft after them, if those before it are right
+    arrival: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    rows: int  # of the graph
+    counts: list[int]  # the tokens that each demand gets, which may be none
 
 
 class Scheduler:
@@ -34,11 +44,46 @@ class Scheduler:
         wider = [n for n in shapes.prefill_rows if shapes.decode_rows < n <= _WIDEST_FOR_DRAFTS]
         self._decode_rows = [shapes.decode_rows, *wider[:1]]
         self._timings: dict[tuple[int, int], tuple[int, float]] = {}  # calls, and the best time
+        self._steps = 0
 
-    def prefill(self, start: int, length: int) -> Step:
-        """The next call for a prompt of ``length`` tokens, of which ``start`` are cached."""
-        rows = _cheapest(tuple(self._shapes.rows), self._shapes.balance, length - start)
-        return self._step(start, min(rows, length - start), rows)
+    def schedule(self, demands: Sequence[Demand]) -> Step:
+        """Decoding sequences are served in the order given, so the caller rotates them."""
+        self._steps += 1
+        least = _LEAST_CHANCE_IN_A_BATCH if len(demands) > 1 else 0
+        drafts = sorted(
+            (-survival, index)
+            for index, demand in enumerate(demands)
+            for survival in accumulate(demand.chances, mul)
+            if survival >= least
+        )
+        decoding = [index for index, demand in enumerate(demands) if demand.decodes]
+        prompts = [index for index, demand in enumerate(demands) if not demand.decodes]
+        by_age = self._steps % _OLDEST_PROMPT_EVERY == 0
+        prompts.sort(key=lambda i: (0 if by_age else demands[i].known, demands[i].arrival))
+        prompt_tokens = sum(demands[index].known for index in prompts)
+        forced = [index for chance, index in drafts if chance == -1]
+
+        if prompts:
+            tokens = len(decoding) + len(forced) + prompt_tokens
+            rows = _cheapest(tuple(self._shapes.rows), self._shapes.balance, tokens)
+        else:
+            gains = [1.0] * len(decoding) + [-chance for chance, _ in drafts]
+            costs = self._decode_costs(demands)
+            rows = max(costs, key=lambda rows: sum(gains[:rows]) / costs[rows])
+
+        # Prompts get at least half of the rows, however many sequences decode.
+        counts, for_prompts = [0] * len(demands), min(prompt_tokens, (rows + self._steps % 2) // 2)
+        for index in (decoding + forced)[: rows - for_prompts]:
+            counts[index] += 1
+        for index in prompts:
+            counts[index] = min(demands[index].known, rows - sum(counts))
+        for _, index in drafts[len(forced) :][: rows - sum(counts)]:
+            counts[index] += 1
+        return Step(rows, counts)
+
+    def has_spare_rows(self, sequences: int) -> bool:
+        """Whether guessing drafts could pay, when so many decode."""
+        return sequences < self._decode_rows[-1]
 
     def draft_room(self, start: int, tokens_allowed: int) -> int:
         """How many drafts may follow the token at ``start`` within its window and the limits."""
@@ -48,24 +93,17 @@ class Scheduler:
             end = min(end, self._rope_switch)
         return min(end - start - 1, self._decode_rows[-1] - 1, _LONGEST_DRAFT)
 
-    def decode(self, start: int, chances: Sequence[float]) -> Step:
-        """The call that should give the most tokens for its time, given each draft's chance."""
-        survival, costs = list(accumulate(chances, mul)), self._decode_costs(start)
-        rows = max(costs, key=lambda rows: (1 + sum(survival[: rows - 1])) / costs[rows])
-        return self._step(start, min(rows, 1 + len(chances)), rows)
-
-    def record(self, step: Step, seconds: float) -> None:
-        key = step.rows, _length_bucket(step.start)
+    def record(self, rows: int, start: int, seconds: float) -> None:
+        """The time of a call for one sequence."""
+        key = rows, _length_bucket(start)
         calls, best = self._timings.get(key, (0, inf))
         self._timings[key] = calls + 1, min(best, seconds)
 
-    def _step(self, start: int, count: int, rows: int) -> Step:
-        return Step(start, count, rows, self._shapes.window_for(start + count))
-
-    def _decode_costs(self, start: int) -> dict[int, float]:
-        timed = {
-            n: self._timings.get((n, _length_bucket(start)), (0, inf)) for n in self._decode_rows
-        }
+    def _decode_costs(self, demands: Sequence[Demand]) -> dict[int, float]:
+        if len(demands) > 1:
+            return {rows: _cost(self._shapes.balance, rows) for rows in self._shapes.rows}
+        bucket = _length_bucket(demands[0].start)
+        timed = {rows: self._timings.get((rows, bucket), (0, inf)) for rows in self._decode_rows}
         if self._follow_timings and all(calls >= _CALLS_TO_TIME for calls, _ in timed.values()):
             return {rows: best for rows, (_, best) in timed.items()}
         return {rows: _cost(self._shapes.balance, rows) for rows in self._decode_rows}

@@ -1,23 +1,35 @@
 """One reply in the making: its tokens so far, and all that picks and writes the next."""
 
+from collections import deque
 from collections.abc import Callable
 from threading import Event
 
 import numpy as np
 
+from pipeline.decoding.drafts import Drafter
 from pipeline.decoding.request import Request
+from pipeline.device.kv_cache import KVCache
 from pipeline.errors import Cancelled
 from pipeline.reply import Piece, Reply
 
 Progress = Callable[[int, int], None]
 
+# While other sequences take steps, a stream whose reader has paused goes on for this many tokens.
+_READ_AHEAD = 8
+
 
 class Sequence:
-    """Between steps it relies on nothing that another reply may change."""
+    """The engine writes it. Its reader, in any thread, takes ``unread`` and may ``close`` it."""
 
     def __init__(
-        self, request: Request, max_context: int, progress: Progress | None, cancel: Event | None
+        self,
+        request: Request,
+        max_context: int,
+        speculate: bool,
+        progress: Progress | None,
+        cancel: Event | None,
     ) -> None:
+        self._skips_forced = speculate and request.options.logprobs is None
         self._request = request
         self._on_progress = progress
         self._cancel = cancel
@@ -26,16 +38,50 @@ class Sequence:
         self._end = max_context + 1
         if limit := request.options.max_new_tokens:
             self._end = min(self._end, len(request.prompt_ids) + limit)
-        self.num_computed = 0  # tokens that had their rows in the cache after its last step
         self._prefill = range(0)  # the positions that the current prefill computes
         self._cached_tokens = 0
         self._seconds = [0.0]  # until each step that gave tokens; the last is still running
+        self._new_pieces: list[Piece] = []
+        self._closed = False
+
+        self.arrival = 0
+        self.cache: KVCache | None = None
+        self.drafter: Drafter | None = None
+        self.follows = False  # it waits for rows that another is computing
+        self.runs_alone = False  # in its next call, because one that it shared has failed
+
+        self.waits_for_reader = False
+        self.on_news: Callable[[], None] | None = None  # called by the thread that steps
+        self.unread: deque[Piece] = deque()
         self.reply: Reply | None = None
+        self.error: Exception | None = None
+        self._take_forced()
 
     @property
-    def has_started(self) -> bool:
-        """Whether the reply has its first token."""
-        return len(self.token_ids) > len(self._request.prompt_ids)
+    def is_finished(self) -> bool:
+        return self._closed or self.reply is not None or self.error is not None
+
+    @property
+    def is_wanted(self) -> bool:
+        is_ahead = self.waits_for_reader and len(self.unread) >= _READ_AHEAD
+        return not (self.is_finished or is_ahead)
+
+    @property
+    def held_cache(self) -> KVCache:
+        assert self.cache is not None
+        return self.cache
+
+    @property
+    def num_computed(self) -> int:
+        return len(self.held_cache.tokens)
+
+    @property
+    def prefills(self) -> bool:
+        return self.num_computed < self._prefill.stop
+
+    @property
+    def decodes(self) -> bool:
+        return not self.prefills and self.num_computed == len(self.token_ids) - 1
 
     @property
     def tokens_allowed(self) -> int:
@@ -45,40 +91,74 @@ class Sequence:
     def has_ended(self) -> bool:
         return self._has_stopped or not self.tokens_allowed
 
+    def close(self) -> None:
+        self._closed = True
+
+    def fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.tell()
+
     def forced(self) -> list[int]:
         """The next tokens, as far as a grammar leaves no choice."""
         return self._request.sampler.forced()
 
-    def resume(self, num_reused: int) -> None:
-        """Notes how many tokens the cache has rows for, as a prefill begins."""
-        self.num_computed, self._prefill = num_reused, range(num_reused, len(self.token_ids))
-        if not self.has_started:
-            self._cached_tokens = num_reused
+    def resume(self, cache: KVCache) -> None:
+        """Begins a prefill, of the tokens that ``cache`` lacks."""
+        self.cache, cache.prompt_length = cache, len(self._request.prompt_ids)
+        self._prefill = range(len(cache.tokens), len(self.token_ids))
+        if len(self._seconds) == 1:
+            self._cached_tokens = min(len(cache.tokens), cache.prompt_length - 1)
         self.report_progress()
 
     def report_progress(self) -> None:
-        if self._on_progress:
-            self._on_progress(self.num_computed - self._prefill.start, len(self._prefill))
+        try:
+            if self._on_progress:
+                self._on_progress(self.num_computed - self._prefill.start, len(self._prefill))
+        except Exception as error:
+            self.fail(error)
         self.check_cancel()
 
     def check_cancel(self) -> None:
-        if self._cancel is not None and self._cancel.is_set():
-            raise Cancelled("The reply was cancelled.")
+        if self._cancel is not None and self._cancel.is_set() and not self.is_finished:
+            self.fail(Cancelled("The reply was cancelled."))
 
-    def sample(self, logits: np.ndarray) -> Piece:
-        token = self._request.sampler.pick(logits)
-        self.token_ids.append(token)
-        return self._request.writer.push(token, logits)
+    def sample(self, logits: np.ndarray) -> list[int]:
+        """The next token, and any after it that need no logits."""
+        start = len(self.token_ids)
+        self._append(self._request.sampler.pick(logits), logits)
+        self._take_forced()
+        return self.token_ids[start:]
 
-    def end_step(self, pieces: list[Piece], seconds: float) -> list[Piece]:
-        """Returns the step's pieces, and at the end of the reply whatever was held back."""
+    def end_step(self, seconds: float) -> None:
+        """Hands over the step's pieces, and at the end of the reply whatever was held back."""
         self._seconds[-1] += seconds
-        if not self.has_ended:
-            self._seconds += [0.0] * bool(pieces)
-            return pieces
-        held_back = self._request.writer.finish()
-        self.reply = self._finished_reply()
-        return pieces if held_back == Piece() else [*pieces, held_back]
+        if not self._new_pieces or self.is_finished:
+            return
+        if not self.has_ended and (self.cache is None or self.prefills):
+            return  # forced tokens, which are shown with the first that the model chooses
+        self.unread += self._new_pieces
+        self._new_pieces = []
+        if self.has_ended:
+            self.unread += [piece for piece in [self._request.writer.finish()] if piece != Piece()]
+            self.reply = self._finished_reply()
+        else:
+            self._seconds.append(0.0)
+        self.tell()
+
+    def _take_forced(self) -> None:
+        """They go through the model later, as a prompt does, or at the reply's end not at all."""
+        while self._skips_forced and not self.has_ended and self.forced():
+            self._append(self._request.sampler.pick_forced(), None)
+
+    def _append(self, token: int, logits: np.ndarray | None) -> None:
+        self.token_ids.append(token)
+        self._new_pieces.append(self._request.writer.push(token, logits))
+        if self.drafter:
+            self.drafter.append(token)
+
+    def tell(self) -> None:
+        if self.on_news:
+            self.on_news()
 
     @property
     def _has_stopped(self) -> bool:

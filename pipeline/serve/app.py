@@ -13,15 +13,15 @@ from pipeline.serve.exchange import Exchange
 from pipeline.serve.failures import ErrorBody, as_failure
 from pipeline.serve.formats import ChatFormat, CompletionFormat, Format
 from pipeline.serve.guards import guards
+from pipeline.serve.jobs import Jobs
 from pipeline.serve.schemas import ChatRequest, CompletionRequest, GenerationRequest, Object
 from pipeline.serve.settings import Settings
 from pipeline.serve.translation import Arguments, chat_arguments, completion_arguments
-from pipeline.serve.worker import Worker
 
 _MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def create_app(llm: StaticLLMPipeline, worker: Worker, settings: Settings) -> FastAPI:
+def create_app(llm: StaticLLMPipeline, jobs: Jobs, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="Static LLM pipeline",
         docs_url=None,  # these two pages would load scripts from another site
@@ -39,10 +39,12 @@ def create_app(llm: StaticLLMPipeline, worker: Worker, settings: Settings) -> Fa
         "max_model_len": llm.max_context,
     }
 
-    def answer(request: GenerationRequest, arguments: Arguments, form: type[Format]) -> Response:
+    def answer(
+        request: GenerationRequest, choices: list[Arguments], form: type[Format]
+    ) -> Response:
         return Exchange(
-            worker,
-            partial(llm.stream, **arguments),
+            jobs,
+            [partial(llm.astream, **arguments) for arguments in choices],
             form(llm.name, request),
             streaming=request.stream,
             keep_alive=settings.keep_alive,
@@ -67,7 +69,7 @@ def create_app(llm: StaticLLMPipeline, worker: Worker, settings: Settings) -> Fa
 
     @app.get("/health")
     async def report_health() -> Object:
-        return {"status": "ok", "device": llm.device, "requests": worker.unfinished}
+        return {"status": "ok", "device": llm.device, "requests": len(jobs.unfinished)}
 
     return app
 

@@ -4,15 +4,16 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable, Iterable
+from itertools import starmap
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from pipeline import Reply, Stream
+from pipeline import AsyncStream
 from pipeline.serve.failures import Failure, as_failure
 from pipeline.serve.formats import Format, finish_reason
+from pipeline.serve.jobs import Job, Jobs, Outcome
 from pipeline.serve.schemas import Object
-from pipeline.serve.worker import Job, Worker
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,22 +31,22 @@ class Exchange(Response):
 
     def __init__(
         self,
-        worker: Worker,
-        open_stream: Callable[..., Stream],
+        jobs: Jobs,
+        openers: list[Callable[[], AsyncStream]],
         form: Format,
         *,
         streaming: bool,
         keep_alive: float,
     ) -> None:
         super().__init__()
-        self._worker = worker
-        self._open_stream = open_stream
+        self._jobs = jobs
+        self._openers = openers  # one for each choice
         self._form = form
         self._streaming = streaming
         self._keep_alive = keep_alive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._worker.place(self._streaming) as job:
+        with self._jobs.place(len(self._openers), self._streaming) as job:
             watcher = asyncio.create_task(_end_on_disconnect(job, receive))
             try:
                 await self._submit(job)
@@ -55,16 +56,16 @@ class Exchange(Response):
                     await self._whole(await job.result())(scope, receive, send)
             finally:
                 watcher.cancel()
-            logger.info("%s: %s", scope["path"], _summary(await job.result()))
+            logger.info("%s: %s", scope["path"], _summary(await job.result(), self._form))
 
     async def _submit(self, job: Job) -> None:
-        """Tokenises beside the running reply, so that a bad request is refused without a wait."""
+        """Tokenises beside the running replies, so that a bad request is refused without a wait."""
         try:
-            self._worker.submit(job, await asyncio.to_thread(self._open_stream, cancel=job.cancel))
+            job.start(await asyncio.to_thread(lambda: [opener() for opener in self._openers]))
         except Exception as error:
             job.end(as_failure(error))
 
-    def _whole(self, outcome: Reply | Failure) -> Response:
+    def _whole(self, outcome: Outcome) -> Response:
         if isinstance(outcome, Failure):
             return outcome.response()
         return JSONResponse(self._form.whole(outcome))
@@ -73,8 +74,8 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         running = True
         while running:
-            body = _events(map(self._form.chunk, await job.pieces(self._keep_alive)))
-            if isinstance(job.outcome, Reply):
+            body = _events(starmap(self._form.chunk, await job.updates(self._keep_alive)))
+            if isinstance(job.outcome, list):
                 body += _events(self._form.last_chunks(job.outcome)) + b"data: [DONE]\n\n"
             elif job.outcome:
                 body += _events([job.outcome.body()])
@@ -93,12 +94,14 @@ def _events(objects: Iterable[Object]) -> bytes:
     return "".join(f"data: {_encode(each)}\n\n" for each in objects).encode()
 
 
-def _summary(outcome: Reply | Failure) -> str:
+def _summary(outcome: Outcome, form: Format) -> str:
     """Counts only: neither a prompt nor a message that could quote one."""
     if isinstance(outcome, Failure):
         return f"{outcome.status_code} {outcome.code or 'failed'}"
+    usage, speed = form.usage(outcome), sum(reply.tokens_per_second for reply in outcome)
     return (
-        f"{outcome.prompt_tokens:,} tokens in ({outcome.cached_tokens:,} cached), "
-        f"{len(outcome.token_ids):,} out at {outcome.tokens_per_second:.1f} a second, "
-        f"{finish_reason(outcome)}"
+        f"{usage['prompt_tokens']:,} tokens in "
+        f"({usage['prompt_tokens_details']['cached_tokens']:,} cached), "
+        f"{usage['completion_tokens']:,} out at {speed:.1f} a second, "
+        + " and ".join(sorted(set(map(finish_reason, outcome))))
     )

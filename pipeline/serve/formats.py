@@ -4,18 +4,20 @@ import codecs
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 
 from pipeline import Candidate, Piece, Reply, TokenLogprobs, ToolCallDelta
 from pipeline.serve.schemas import GenerationRequest, Object
 
 
-class Format(ABC):
-    """Writes one reply, either whole or as chunks."""
+class Format:
+    """Writes the response to one request, which has one or more choices."""
 
     id_prefix: str
     whole_kind: str
     chunk_kind: str
+    choice_kind: type["Choice"]
 
     def __init__(self, model: str, request: GenerationRequest) -> None:
         self._head = {
@@ -25,26 +27,47 @@ class Format(ABC):
             "model": model,
         }
         self._streams_usage = request.stream_options.include_usage
+        self._choices_per_prompt = request.n
+        self._choices: defaultdict[int, Choice] = defaultdict(self.choice_kind)
 
-    def whole(self, reply: Reply) -> Object:
-        choice = self._choice(self._content(reply), reply.logprobs, finish_reason(reply))
-        return self._head | {"choices": [choice], "usage": _usage(reply)}
+    def whole(self, replies: Sequence[Reply]) -> Object:
+        choices = [{"index": at} | self._choices[at].whole(each) for at, each in enumerate(replies)]
+        return self._head | {"choices": choices, "usage": self.usage(replies)}
 
-    def chunk(self, piece: Piece, reason: str | None = None) -> Object:
-        chunk = self._head | {"choices": [self._choice(self._delta(piece), piece.logprobs, reason)]}
+    def chunk(self, index: int, update: Piece | Reply) -> Object:
+        chunk = self._head | {"choices": [{"index": index} | self._choices[index].chunk(update)]}
         return chunk | {"usage": None} if self._streams_usage else chunk
 
-    def last_chunks(self, reply: Reply) -> list[Object]:
-        chunks = [self.chunk(Piece(), finish_reason(reply))]
-        if self._streams_usage:
-            chunks.append(self._head | {"choices": [], "usage": _usage(reply)})
-        return chunks
+    def last_chunks(self, replies: Sequence[Reply]) -> list[Object]:
+        return [self._head | {"choices": [], "usage": self.usage(replies)}] * self._streams_usage
 
-    def _choice(
-        self, content: Object, entries: Sequence[TokenLogprobs], reason: str | None
-    ) -> Object:
-        logprobs = self._logprobs(entries) if entries else None
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reason}
+    def usage(self, replies: Sequence[Reply]) -> Object:
+        """A prompt counts once, however many choices it has."""
+        firsts = replies[:: self._choices_per_prompt]
+        prompt_tokens = sum(reply.prompt_tokens for reply in firsts)
+        completion_tokens = sum(len(reply.token_ids) for reply in replies)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+        }
+
+
+class Choice(ABC):
+    """Writes one reply, either whole or as chunks."""
+
+    def whole(self, reply: Reply) -> Object:
+        return self._content(reply) | self._ending(reply.logprobs, finish_reason(reply))
+
+    def chunk(self, update: Piece | Reply) -> Object:
+        """The last one is for the reply itself."""
+        if isinstance(update, Reply):
+            return self._delta(Piece()) | self._ending((), finish_reason(update))
+        return self._delta(update) | self._ending(update.logprobs, None)
+
+    def _ending(self, entries: Sequence[TokenLogprobs], reason: str | None) -> Object:
+        return {"logprobs": self._logprobs(entries) if entries else None, "finish_reason": reason}
 
     @abstractmethod
     def _content(self, reply: Reply) -> Object: ...
@@ -56,8 +79,7 @@ class Format(ABC):
     def _logprobs(self, entries: Sequence[TokenLogprobs]) -> Object: ...
 
 
-class ChatFormat(Format):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatChoice(Choice):
     _started = False
 
     def _content(self, reply: Reply) -> Object:
@@ -83,11 +105,8 @@ class ChatFormat(Format):
         return {"content": content, "refusal": None}
 
 
-class CompletionFormat(Format):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, model: str, request: GenerationRequest) -> None:
-        super().__init__(model, request)
+class CompletionChoice(Choice):
+    def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._characters = 0
 
@@ -113,18 +132,19 @@ class CompletionFormat(Format):
         }
 
 
+class ChatFormat(Format):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    choice_kind = ChatChoice
+
+
+class CompletionFormat(Format):
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    choice_kind = CompletionChoice
+
+
 def finish_reason(reply: Reply) -> str:
     called = reply.tool_calls and reply.finish_reason == "stop"
     return "tool_calls" if called else reply.finish_reason
-
-
-def _usage(reply: Reply) -> Object:
-    return {
-        "prompt_tokens": reply.prompt_tokens,
-        "completion_tokens": len(reply.token_ids),
-        "total_tokens": reply.prompt_tokens + len(reply.token_ids),
-        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
-    }
 
 
 def _call_delta(call: ToolCallDelta) -> Object:

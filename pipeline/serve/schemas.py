@@ -17,6 +17,7 @@ from pydantic_core import PydanticCustomError
 # Bodies are checked on the event loop, which must not stall.
 MAX_MESSAGES = 10_000
 MAX_FIELDS = 256
+MAX_CHOICES = 256
 
 Object = dict[str, Any]
 
@@ -133,7 +134,7 @@ class GenerationRequest(Sampling, Labels):
     stop: Annotated[str | Strings, _expecting("a string or a list of strings")] = []
     logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
-    n: Annotated[int, _only(1)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
 
 
 class ChatRequest(GenerationRequest):
@@ -166,10 +167,10 @@ class CompletionRequest(GenerationRequest):
     )
 
     prompt: Annotated[
-        str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=1)],
-        _expecting("one text or one list of token ids; send a request for each prompt"),
+        str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_CHOICES)],
+        _expecting(f"a text or a list of token ids, or a list of up to {MAX_CHOICES} of them"),
     ]
     logprobs: int | None = None
-    best_of: Annotated[int, _only(1)] = 1
+    best_of: int | None = None
     echo: Annotated[bool, _only(False)] = False
     suffix: Annotated[str, _only("")] = ""

@@ -4,15 +4,14 @@ import errno
 import logging
 import signal
 import socket
-from contextlib import closing
 
 import uvicorn
 from uvicorn.server import HANDLED_SIGNALS
 
 from pipeline import InvalidInput, StaticLLMPipeline
 from pipeline.serve.app import create_app
+from pipeline.serve.jobs import Jobs
 from pipeline.serve.settings import Settings
-from pipeline.serve.worker import Worker
 
 _GRACE_SECONDS = 3  # at shutdown, for clients that have stopped reading or writing
 
@@ -37,9 +36,10 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def serve(llm: StaticLLMPipeline, settings: Settings) -> None:
-    with listen(settings) as listener, closing(Worker(settings.max_queue)) as worker:
+    jobs = Jobs(settings.max_queue)
+    with listen(settings) as listener:
         config = uvicorn.Config(
-            create_app(llm, worker, settings),
+            create_app(llm, jobs, settings),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -50,7 +50,7 @@ def serve(llm: StaticLLMPipeline, settings: Settings) -> None:
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         config.load()
-        server = _Server(config, worker)
+        server = _Server(config, jobs)
         # uvicorn raises the signal again once it has stopped, which would look like a crash.
         for number in HANDLED_SIGNALS:
             signal.signal(number, server.handle_exit)
@@ -64,11 +64,11 @@ def serve(llm: StaticLLMPipeline, settings: Settings) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+    def __init__(self, config: uvicorn.Config, jobs: Jobs) -> None:
         super().__init__(config)
-        self._worker = worker
+        self._jobs = jobs
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down.")
-        self._worker.stop()  # or uvicorn would wait for every reply to end
+        self._jobs.stop()  # or uvicorn would wait for every reply to end
         await super().shutdown(sockets)

@@ -62,9 +62,9 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     add(
         "--max-queue",
         type=_within(int, 0, 4096),
-        default=32,
+        default=256,
         metavar="N",
-        help="requests that may wait behind the running one (default: %(default)s)",
+        help="replies under way or waiting, above which more get 429 (default: %(default)s)",
     )
     add(
         "--keep-alive",

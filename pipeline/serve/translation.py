@@ -1,9 +1,10 @@
-"""A request's body, as the arguments of ``StaticLLMPipeline.stream``."""
+"""A request's body, as the arguments of ``StaticLLMPipeline.astream`` for each of its choices."""
 
 from typing import Any
 
 from pipeline.serve.failures import Failure
 from pipeline.serve.schemas import (
+    MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
@@ -15,27 +16,40 @@ from pipeline.serve.schemas import (
 Arguments = dict[str, Any]
 
 
-def chat_arguments(request: ChatRequest) -> Arguments:
+def chat_arguments(request: ChatRequest) -> list[Arguments]:
     if request.top_logprobs and not request.logprobs:
         raise _invalid("top_logprobs", "needs logprobs to be true")
     tools, tool_choice = _tools_and_choice(request)
     thinking = {"enable_thinking": False} if request.reasoning_effort == "none" else {}
-    return _shared_arguments(request) | {
-        "prompt": [dict(message) for message in request.messages],
+    arguments = {
         "logprobs": request.top_logprobs if request.logprobs else None,
         "tools": tools,
         "tool_choice": tool_choice,
         "parallel_tool_calls": request.parallel_tool_calls,
         "template_args": thinking | request.chat_template_kwargs,
     }
+    return _choices(request, [[dict(message) for message in request.messages]], arguments)
 
 
-def completion_arguments(request: CompletionRequest) -> Arguments:
+def completion_arguments(request: CompletionRequest) -> list[Arguments]:
     prompt: Any = request.prompt
-    match prompt:
-        case [str() | list() as only]:
-            prompt = only
-    return _shared_arguments(request) | {"prompt": prompt, "logprobs": request.logprobs}
+    is_list = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    if request.best_of not in (None, request.n):
+        raise _invalid("best_of", "is supported only where it equals n")
+    return _choices(request, prompt if is_list else [prompt], {"logprobs": request.logprobs})
+
+
+def _choices(request: GenerationRequest, prompts: list[Any], own: Arguments) -> list[Arguments]:
+    """A prompt's choices take the seeds from the request's on, so that they differ."""
+    if len(prompts) * request.n > MAX_CHOICES:
+        raise _invalid("n", f"times the number of prompts may be at most {MAX_CHOICES}")
+    arguments, seed = _shared_arguments(request) | own, request.seed
+    return [
+        arguments
+        | {"prompt": prompt, "seed": seed if seed is None or not at else (seed + at) % 2**64}
+        for prompt in prompts
+        for at in range(request.n)
+    ]
 
 
 def _shared_arguments(request: GenerationRequest) -> Arguments:

@@ -3,6 +3,7 @@
 import logging
 import re
 from argparse import Namespace
+from dataclasses import replace
 from importlib.util import find_spec
 
 from llm_bench import models
@@ -15,12 +16,14 @@ from pipeline.store import Store
 OURS, PLAIN = "ours", "ours-plain"
 GENAI, STATIC, LLAMA = "genai", "genai-static", "llama.cpp"
 GENAI_CACHED = "genai-cached"  # only in the start-up part
+SERVER = "ours-server"  # only in the parts with batches
 FLASH = "llama.cpp-flash"
 # They differ from another engine only once a reply is under way.
 LOOKUPS = tuple(f"{name}-lookup" for name in (GENAI, LLAMA, FLASH))
 ENGINES = (OURS, PLAIN, GENAI, STATIC, LLAMA, FLASH, *LOOKUPS)
 LENGTHS_REPLY = 32  # tokens after each prompt of the lengths part
 
+_BATCH_CONTEXT = 768  # for each sequence
 _STATIC_PROMPT_LIMIT = 1024
 _STATIC_ON_CPU = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
 _LLAMA_BEYOND = {"AVX2": r"(AVX512|AMX|AVX_VNNI)\w* = 1", "AVX2_VNNI": r"(AVX512|AMX)\w* = 1"}
@@ -86,6 +89,12 @@ def llama_specs(
         for name, attention in kernels.items()
         for ending, lookup in (("", {}), ("-lookup", {"lookup_tokens": args.lookup_tokens}))
     ]
+
+
+def for_batches(spec: Spec, sequences: int) -> Spec:
+    if spec.module == "llama":
+        return spec.with_options(sequences=sequences, context=sequences * _BATCH_CONTEXT)
+    return replace(spec, module="genai_batches") if spec.module == "genai" else spec
 
 
 def check_llama_build(isa: str, system_info: str) -> None:

@@ -3,12 +3,13 @@
 import json
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from llm_bench.bench import Bench
 from llm_bench.lineup import PLAIN
-from llm_bench.process import Child, EngineFailed, Worker
+from llm_bench.process import Child, EngineFailed, Spec, Worker
 from llm_bench.prompts import opening, texts, user
 from llm_bench.timing import Request, speeds
 
@@ -30,33 +31,42 @@ def busy_thread(bench: Bench) -> None:
                 _record(bench, "busy-thread", "beside a busy thread", found[True], found[False])
 
 
-def server(bench: Bench) -> None:
-    """The same chats through the server and the API. Neither drafts, so both do the same work."""
+@contextmanager
+def serving(spec: Spec, *flags: str) -> Iterator[tuple[Child, Any]]:
+    """Our server, once it answers, and an HTTP client for it."""
     import httpx
 
-    spec, questions = bench.plain, texts("chat")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = [f"--{key.replace('_', '-')}={spec.options[key]}" for key in _SERVER_OPTIONS]
-    new_tokens = min(_REPLY_TOKENS, bench.args.reply_tokens)
+    options = [f"--{key.replace('_', '-')}={spec.options[key]}" for key in _SERVER_OPTIONS]
     with (
-        bench.attempt("server", "server"),
-        Worker(spec) as api,
-        Child("server", "pipeline.serve", *flags, "--no-speculate", f"--port={port}") as served,
+        Child("server", "pipeline.serve", *options, *flags, f"--port={port}") as served,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
     ):
-        name = None
-        while name is None:
+        is_up = False
+        while not is_up:
             if served.process.poll() is not None:
                 raise served.failure()
             time.sleep(0.2)
             with suppress(httpx.ConnectError):
-                name = client.get("/v1/models").json()["data"][0]["id"]
+                is_up = client.get("/health").is_success
+        yield served, client
+
+
+def server(bench: Bench) -> None:
+    """The same chats through the server and the API. Neither drafts, so both do the same work."""
+    spec, questions = bench.plain, texts("chat")
+    new_tokens = min(_REPLY_TOKENS, bench.args.reply_tokens)
+    with (
+        bench.attempt("server", "server"),
+        Worker(spec) as api,
+        serving(spec, "--no-speculate") as (served, client),
+    ):
         for index in _pairs(bench):
             messages = [opening("server", index), user(questions[index % len(questions)])]
             reply = api.generate(Request(messages, new_tokens, continues=True))
             direct = speeds(reply, spec.weight_bytes)
-            body = {"model": name, "messages": messages, "max_tokens": new_tokens}
+            body = {"messages": messages, "max_tokens": new_tokens}
             through = _streamed(client, body)
             served.settle()
             if index >= 0:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import psutil
 
 import pipeline
-from llm_bench.timing import Request, Timed
+from llm_bench.timing import Batch, Request, Timed
 
 _QUIET_SECONDS = 0.05
 _PATIENCE_SECONDS = 600
@@ -102,7 +102,13 @@ class Worker(Child):
         self.settle()
         return reply
 
-    def call(self, method: str, request: Request | None = None) -> Any:
+    def generate_many(self, batch: Batch) -> tuple[float, int]:
+        """The seconds that it took, and the tokens that were written."""
+        seconds, tokens = self.call("generate_many", batch)
+        self.settle()
+        return seconds, tokens
+
+    def call(self, method: str, request: Request | Batch | None = None) -> Any:
         assert self.process.stdin and self.process.stdout
         with suppress(OSError):  # it has ended, and its log says why
             print(json.dumps([method, request and asdict(request)]), file=self.process.stdin)

@@ -16,6 +16,17 @@ class Request:
     ignore_eos: bool = False
     continues: bool = False  # the engine keeps its cache, as in a later turn of a chat
     busy_thread: bool = False  # only for our engine
+    other_replies: int = 0  # that are under way meanwhile; only for our engine
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Greedy requests. Without a schema, each runs to its limit."""
+
+    prompts: list[list[int]]
+    new_tokens: list[int]
+    at_once: int
+    schema: dict[str, Any] | None = None
 
 
 class Timed(TypedDict):

@@ -4,10 +4,11 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-from llm_bench.timing import Request
+from llm_bench.timing import Batch, Request
 
 
 def memory_mb() -> dict[str, float]:
@@ -34,8 +35,11 @@ def main() -> None:
     engine = importlib.import_module(f"llm_bench.engines.{module}").Engine(**options)
     for line in sys.stdin:
         method, request = json.loads(line)
-        arguments = [Request(**request)] if request else []
-        result = memory_mb() if method == "memory" else getattr(engine, method)(*arguments)
+        if method == "generate_many":
+            began, tokens = time.perf_counter(), engine.generate_many(Batch(**request))
+            result: object = time.perf_counter() - began, tokens
+        else:
+            result = memory_mb() if method == "memory" else engine.generate(Request(**request))
         print(json.dumps(result), file=answers, flush=True)
 
 

@@ -38,7 +38,7 @@ def test_leaving_does_not_wait_for_every_model_to_be_prepared(model, monkeypatch
         loaded.append(part)
         loading.set()
         deadline = time.monotonic() + 10  # reached only by a failure
-        while llm._lock.nobody_waits() and time.monotonic() < deadline:
+        while llm._driver.nobody_waits() and time.monotonic() < deadline:
             time.sleep(0.001)
         return load(executor, part)
 

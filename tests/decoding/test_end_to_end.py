@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from pipeline import InvalidInput, StaticLLMPipeline
-from pipeline.engine.runner import Runner
+from pipeline.device.call_out import CallOutExecutor
 from tests.decoding.scripted import CHAT, TOOLS, WEATHER
 from tests.decoding.test_structured_output import PERSON
 from tests.support.checkpoints import VOCABULARY_SIZE
@@ -68,14 +68,14 @@ def test_a_stream_refuses_a_bad_schema_before_it_is_read(drafting):
 
 
 def test_a_grammar_that_ends_inside_a_draft_stops_cleanly(real, monkeypatch):
-    checked, run = [], Runner.run
+    checked, run = [], CallOutExecutor.run
 
-    def spy(runner, step, tokens, length, num_logits):
-        if num_logits:
-            checked.append(list(tokens[-num_logits:]))  # a token and its drafts
-        run(runner, step, tokens, length, num_logits)
+    def spy(executor, call):
+        if (part := call.parts[0]).num_logits:
+            checked.append(list(part.token_ids[-part.num_logits :]))  # a token and its drafts
+        run(executor, call)
 
-    monkeypatch.setattr(Runner, "run", spy)
+    monkeypatch.setattr(CallOutExecutor, "run", spy)
     overshot = False
     for numbers in ([4, 7], [4, 7, 1], [4, 7, 1, 9]):
         prompt = f"{numbers} is the list\n" * 4
@@ -101,7 +101,8 @@ def test_a_streamed_call_equals_the_unstreamed_one_and_its_result_goes_back(real
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
     answer = real.generate([*CHAT, reply.message, result], tools=TOOLS, max_new_tokens=1)
-    assert answer.cached_tokens >= reply.prompt_tokens + len(reply.token_ids) - 2
+    # The call's closing tokens are forced, and so have not been through the model.
+    assert answer.cached_tokens >= reply.prompt_tokens + len(reply.token_ids) - 4
 
 
 def test_a_token_that_the_model_has_no_row_for(tiny, tmp_path):

@@ -28,9 +28,9 @@ def calls(monkeypatch):
     """The tokens of each call to the model's layers."""
     seen, run = [], CallOutExecutor.run
 
-    def recording(executor, cache, call):
-        seen.append(list(call.token_ids))
-        return run(executor, cache, call)
+    def recording(executor, call):
+        seen.append([token for part in call.parts for token in part.token_ids])
+        return run(executor, call)
 
     monkeypatch.setattr(CallOutExecutor, "run", recording)
     return seen

@@ -3,8 +3,8 @@
 import numpy as np
 
 from pipeline import StaticLLMPipeline
+from pipeline.device.executor import Call, Part
 from pipeline.device.kv_cache import BLOCK_SIZE
-from pipeline.engine.scheduler import Step
 from tests.support.reference import reference_logits
 
 TOLERANCE = 0.12  # in logits, for tiny f32 models; attention's rounding accounts for it
@@ -18,28 +18,33 @@ SAMPLED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}
 def load(ir, **options):
     llm = StaticLLMPipeline(ir, "CPU", **{"max_context": CONTEXT} | options)
     # On a busy machine the clock could decide that drafts never pay.
-    llm._engine._scheduler._follow_timings = False
+    engine_of(llm)._scheduler._follow_timings = False
     return llm
 
 
+def engine_of(llm):
+    return llm._driver._engine
+
+
 def shapes_of(llm):
-    return llm._engine.executor.shapes
+    return engine_of(llm).executor.shapes
 
 
 def cached_arrays(llm):
-    return [array for layer in llm._engine.runner.cache.layers for array in layer.arrays]
+    return [array for layer in engine_of(llm).caches.latest.layers for array in layer.arrays]
 
 
 def logits_in_calls_of(llm, ids, rows, count=None):
     """Every position's logits, from calls of ``count`` tokens to the graph with ``rows`` rows."""
-    runner, logits = llm._engine.runner, []
-    runner.reuse(ids, most=0)
+    caches, executor, logits = engine_of(llm).caches, engine_of(llm).executor, []
+    cache = caches.acquire(ids, most=0)
     for start in range(0, len(ids), count or rows):
         chunk = ids[start : start + (count or rows)]
-        step = Step(start, len(chunk), rows, shapes_of(llm).window_for(start + len(chunk)))
-        runner.run(step, chunk, len(ids), len(chunk))
-        logits += [runner.logits(row).copy() for row in range(len(chunk))]
-        runner.commit(len(chunk), "prefill")
+        cache = caches.fitted(cache, start + len(chunk))
+        executor.run(Call([Part(cache, chunk, len(chunk))], rows, len(ids)))
+        logits += [next(executor.logits([row])).copy() for row in range(len(chunk))]
+        executor.commit(cache, 0, chunk)
+    caches.release(cache)
     return np.array(logits)
 
 

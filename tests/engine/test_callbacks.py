@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline.device.block_attention import BlockAttention
+from pipeline.device import call_out
 from tests.engine.helpers import GREEDY, cold, load, outcome, random_ids
 
 PROMPT = random_ids(300)
@@ -21,8 +21,8 @@ class OwnError(Exception):
 
 
 def during_attention(monkeypatch, action):
-    attend = BlockAttention.attend
-    monkeypatch.setattr(BlockAttention, "attend", lambda *given: (attend(*given), action()))
+    attend = call_out.attend
+    monkeypatch.setattr(call_out, "attend", lambda *given: (attend(*given), action()))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, OwnError])

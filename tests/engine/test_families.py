@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ import torch
 
 import kvcopy
 from pipeline.device import block_attention, call_out, kv_cache
-from pipeline.engine.runner import Runner
 from tests.engine.helpers import (
     FIRST_WINDOW,
     GREEDY,
@@ -85,8 +85,8 @@ def lose_the_last_row_of_each_chunk(patch):
 def lose_the_rows_at_a_new_window(patch):
     write = kv_cache.LayerCache.write
 
-    def in_the_first_block_only(layer, sources, start, count):
-        write(layer, sources, start, min(count, FIRST_WINDOW - start))
+    def in_the_first_block_only(layer, sources, row, start, count):
+        write(layer, sources, row, start, min(count, FIRST_WINDOW - start))
 
     patch.setattr(kv_cache.LayerCache, "write", in_the_first_block_only)
 
@@ -96,8 +96,8 @@ def ignore_the_sliding_window(patch):
 
 
 def never_switch_rope(patch):
-    run = Runner.run
-    patch.setattr(Runner, "run", lambda runner, step, ids, _, n: run(runner, step, ids, 1, n))
+    run = call_out.CallOutExecutor.run
+    patch.setattr(call_out.CallOutExecutor, "run", lambda e, call: run(e, replace(call, length=1)))
 
 
 def faults_for(family):
@@ -177,5 +177,7 @@ def test_longrope_follows_the_committed_length(tiny, name, monkeypatch):
     short = llm.generate(PROMPT[:20], max_new_tokens=1, **GREEDY)
     assert logprob_error(llm, short, logits_of(reference, PROMPT[:20])[-1:]) < TOLERANCE
 
-    monkeypatch.setattr(llm._engine.runner, "_is_long", lambda length: False)  # never recompute
+    engine = llm._driver._engine
+    for part in (engine.caches, engine._admission):
+        monkeypatch.setattr(part, "_is_long", lambda length: False)  # never recompute
     assert error_across_the_switch() > CLEARLY_WRONG

@@ -11,7 +11,6 @@ from pipeline import (
     DeviceUnavailable,
     InvalidInput,
     NumericalError,
-    PipelineBusy,
     PipelineError,
     StaticLLMPipeline,
 )
@@ -24,7 +23,7 @@ from tests.support.checkpoints import VOCABULARY_SIZE
 SHORT = SAMPLED | {"max_new_tokens": 10}
 
 
-def test_threads_take_turns(llm, plain):
+def test_threads_share_a_pipeline(llm, plain):
     prompts = [random_ids(20 + 9 * index, seed=index % 3) for index in range(12)]
 
     def use(prompt):
@@ -34,17 +33,6 @@ def test_threads_take_turns(llm, plain):
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(use, prompts))
     assert replies == [outcome(cold(plain, prompt, **SHORT)) for prompt in prompts]
-
-
-def test_a_second_thread_cannot_stream_but_can_generate(llm, plain):
-    with llm.stream([5, 6], **SHORT) as stream, ThreadPoolExecutor(1) as pool:
-        next(stream)
-        with pytest.raises(PipelineBusy):
-            pool.submit(list, llm.stream([7], **SHORT)).result()
-        pool.submit(llm.generate, [7], **SHORT).result()
-        list(stream)
-        assert outcome(stream.reply) == outcome(cold(plain, [5, 6], **SHORT))
-        assert pool.submit(list, llm.stream([7], **SHORT)).result()
 
 
 @pytest.mark.parametrize(

@@ -96,22 +96,13 @@ def test_an_abandoned_stream_computes_no_more(llm, plain, calls):
     assert checked_reply(llm, plain, PROMPT + tokens).cached_tokens == len(PROMPT) + 4
 
 
-def test_two_streams_may_be_read_in_turns(llm, plain):
-    prompts = [PROMPT[:30], PROMPT[:10] + PROMPT[50:70]]
-    streams = [llm.stream(prompt, **SHORT) for prompt in prompts]
-    while any([next(stream, None) for stream in streams]):  # noqa: C419
-        pass
-    for prompt, stream in zip(prompts, streams, strict=True):
-        assert outcome(stream.reply) == outcome(cold(plain, prompt, **SHORT))
-
-
 @pytest.mark.parametrize("method", ["run", "commit"])
 def test_ctrl_c_in_prefill_keeps_the_finished_rows(llm, plain, method):
     original = getattr(CallOutExecutor, method)
 
     def interrupted(*arguments):
         result = original(*arguments)
-        if len(llm._engine.runner.cache.tokens) > 100:
+        if len(llm._driver._engine.caches.latest.tokens) > 100:
             raise KeyboardInterrupt
         return result
 
@@ -139,7 +130,9 @@ def test_a_progress_callback_cannot_pull_the_cache_from_under_a_prefill(llm, pla
 def test_a_sliding_window_keeps_enough_rows_to_go_back_and_no_more(tiny, monkeypatch):
     whole, prompt = load(tiny("mistral").ir, max_context=1000), random_ids(900)
     whole_bytes = whole.kv_layout().window_bytes[-1]
-    whole.reset = lambda: whole._engine.runner.cache.truncate(0)  # a new cache would be a ring
+    whole.reset = lambda: whole._driver._engine.caches.latest.truncate(
+        0
+    )  # a new cache would be a ring
     monkeypatch.setattr(kv_cache, "ROLLBACK_TOKENS", 50)
     ring = load(tiny("mistral").ir, max_context=1000, spare_cache_mb=1)
     assert ring.kv_layout().window_bytes[-1] * 4 == whole_bytes

@@ -81,10 +81,10 @@ def test_by_default_the_clock_decides_whether_drafts_pay(
     llm = StaticLLMPipeline(tiny("llama").ir, "CPU", max_context=CONTEXT)
     clock, counts, run = SimpleNamespace(now=0), [], CallOutExecutor.run
 
-    def timed(executor, cache, call):
-        counts.append(len(call.token_ids))
+    def timed(executor, call):
+        counts.append(len(call.parts[0].token_ids))
         clock.now += 1 if call.rows == executor.shapes.decode_rows else slowdown
-        return run(executor, cache, call)
+        return run(executor, call)
 
     # Random tokens are seldom drafted, so that narrow calls are timed too.
     varied = SAMPLED | {"max_new_tokens": 30, "temperature": 5}

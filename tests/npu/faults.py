@@ -11,13 +11,13 @@ _RUN, _COMMIT = Body.run, InlineExecutor.commit
 
 
 def _reading(distort):
-    def run(body, cache, call):
+    def run(body, cache, call, slots):
         body._bind(cache)
         for layer in cache.layers:
             for tensor, array in zip(layer.tensors, layer.arrays, strict=True):
                 seen = distort(tensor, array.copy(), len(cache.tokens))
                 body.request.set_tensor(tensor.name, ov.Tensor(seen))
-        _RUN(body, cache, call)
+        _RUN(body, cache, call, slots)
 
     return "pipeline.device.inline.Body.run", run
 
@@ -37,9 +37,9 @@ def _newest_rows_stale(tensor, array, count):
     return array
 
 
-def _commit_loses_a_row(executor, cache, token_ids):
+def _commit_loses_a_row(executor, cache, row, token_ids):
     executor._last.new_rows[0][1][:, :, len(token_ids) - 1] = 0
-    _COMMIT(executor, cache, token_ids)
+    _COMMIT(executor, cache, row, token_ids)
 
 
 # Each has the method to replace, its replacement, and what the check should say.

@@ -22,7 +22,7 @@ def files_of(model, profile):
 
 
 def executor_of(llm):
-    return llm._engine.executor
+    return llm._driver._engine.executor
 
 
 def random_ids(count):

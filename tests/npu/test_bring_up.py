@@ -94,7 +94,7 @@ def test_only_a_change_of_code_makes_graphs_and_blobs_again(model, cache, tmp_pa
     monkeypatch.setattr(static, "__file__", str(sources / "static.py"))
     source, entries = (sources / "rope.py").read_text("utf-8"), set(cache.glob("[!.]*/*"))
     (sources / "rope.py").write_text("# New.\n" + source.replace('"""', '"""New. ', 1), "utf-8")
-    form = load(model, cache_dir=cache)._engine.executor.graphs.form
+    form = load(model, cache_dir=cache)._driver._engine.executor.graphs.form
     assert set(cache.glob("[!.]*/*")) == entries
     (sources / "rope.py").write_text(source + "NEW = 1\n", "utf-8")
     files = obtain(model, weights=None, int4_groups=(), store=Store(cache))

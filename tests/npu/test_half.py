@@ -9,7 +9,7 @@ import pytest
 
 from pipeline import NumericalError
 from pipeline.core import CORE
-from pipeline.device.executor import Call
+from pipeline.device.executor import Call, Part
 from pipeline.graph.nodes import floats, of_type, redirect
 from tests.npu.emulator import emulated, unprotected
 from tests.npu.helpers import random_ids
@@ -65,10 +65,10 @@ def test_positions_past_2048_are_right(tiny):
 
     def last_logits(**arguments):
         executor = emulated(model, max_context=4096, **arguments)[0].executor
-        cache = executor.cache_for(4096)
+        cache = executor.new_cache(4096)
         cache.tokens = [0] * 4088
-        executor.run(cache, Call(random_ids(8), rows=8, length=4096, num_logits=8))
-        return np.array([executor.logits(row).copy() for row in range(8)])
+        executor.run(Call([Part(cache, random_ids(8), num_logits=8)], rows=8, length=4096))
+        return np.array([each.copy() for each in executor.logits(range(8))])
 
     with unprotected() as store:
         exact = last_logits(rounding=False, store=store)

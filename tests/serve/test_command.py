@@ -11,7 +11,7 @@ import pytest
 
 from pipeline import InvalidInput
 from pipeline.serve.settings import parse_arguments, settings_from
-from tests.serve.running import COMMAND, PATIENCE, running
+from tests.serve.running import COMMAND, ENDLESS, PATIENCE, running
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_a_missing_extra_is_named(tmp_path):
 def test_shutdown_tells_every_client_and_exits_with_zero(model, tmp_path, number):
     with running(model, tmp_path, "--max-context=32768") as server, ThreadPoolExecutor() as pool:
         with server.busy() as lines:
-            waiting = pool.submit(server.post)
+            waiting = pool.submit(server.post, **ENDLESS, max_tokens=None)
             server.wait_for_requests(2)
             server.process.send_signal(number)
             last = list(filter(None, lines))[-1]

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import closing
+import threading
 
 import pytest
 
@@ -10,8 +10,8 @@ from pipeline import NumericalError
 from pipeline.device.call_out import CallOutExecutor
 from pipeline.serve.exchange import Exchange
 from pipeline.serve.formats import CompletionFormat
+from pipeline.serve.jobs import Jobs
 from pipeline.serve.schemas import CompletionRequest
-from pipeline.serve.worker import Worker
 from tests.serve.running import PATIENCE
 
 
@@ -19,22 +19,21 @@ class Client:
     def __init__(self, llm, prompt, streaming):
         self._llm = llm
         self._request = CompletionRequest(prompt=prompt, stream=streaming)
-        self.sent = []
+        self.sent, self._ended = [], threading.Event()
 
-    async def ask(self, worker):
+    async def ask(self):
         self._loop, self._gone = asyncio.get_running_loop(), asyncio.Event()
         form, streaming = CompletionFormat("tiny", self._request), self._request.stream
-        exchange = Exchange(worker, self._open, form, streaming=streaming, keep_alive=PATIENCE)
+        exchange = Exchange(Jobs(0), [self._open], form, streaming=streaming, keep_alive=PATIENCE)
         await exchange({"type": "http", "path": "/v1/completions"}, self._receive, self._send)
+        self._ended.set()
 
     def leave(self):
         self._loop.call_soon_threadsafe(self._gone.set)
-        self._cancel.wait(PATIENCE)
+        self._ended.wait(PATIENCE)
 
-    def _open(self, cancel):
-        self._cancel = cancel
-        prompt = self._request.prompt
-        return self._llm.stream(prompt, cancel=cancel, max_new_tokens=40, ignore_eos=True)
+    def _open(self):
+        return self._llm.astream(self._request.prompt, max_new_tokens=40, ignore_eos=True)
 
     async def _receive(self):
         await self._gone.wait()
@@ -67,12 +66,8 @@ def at_third_call(llm, monkeypatch):
 def test_no_model_call_follows_a_disconnect(llm, at_third_call, streaming, length):
     client = Client(llm, [5] * length, streaming)
     calls = at_third_call(client.leave)
-
-    async def ask_and_drain():
-        with closing(Worker(0)) as worker:
-            await client.ask(worker)
-
-    asyncio.run(ask_and_drain())
+    asyncio.run(client.ask())
+    llm.reset()  # waits for the step that is under way
     assert len(calls) == 3
 
 
@@ -83,9 +78,8 @@ def test_a_failing_model_gives_an_error_and_the_next_request_works(llm, at_third
 
     at_third_call(fail)
     unlucky, following = Client(llm, "Hello", streaming), Client(llm, "Hello", False)
-    with closing(Worker(0)) as worker:
-        for client in (unlucky, following):
-            asyncio.run(client.ask(worker))
+    for client in (unlucky, following):
+        asyncio.run(client.ask())
     assert unlucky.sent[0]["status"] == (200 if streaming else 500)
     last = unlucky.sent[-1]["body"].rpartition(b"data: ")[2]
     assert json.loads(last)["error"]["message"] == str(NumericalError())

@@ -24,9 +24,8 @@ def unread_request(server, body):
 
 def test_a_disconnect_cancels_only_its_own_request(server, llm):
     with server.busy():
-        waiting = server.chat(max_tokens=20, stream=True)
-        server.wait_for_requests(2)  # so /health answers during generation
-    text = "".join(chunk.choices[0].delta.content or "" for chunk in waiting)
+        other = server.chat(max_tokens=20, stream=True)
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in other)
     assert text == llm.generate(CHAT, max_new_tokens=20).text
 
 
@@ -48,17 +47,31 @@ def test_a_full_queue_gives_429_until_someone_leaves(configured):
                     configured.chat(stream=stream)
                 assert caught.value.response.headers["retry-after"] == "1"
         configured.wait_for_requests(1)
-        assert configured.post(temperature=-1).status_code == 400  # with no wait for its turn
-        admitted = configured.chat(max_tokens=2, stream=True)
+        assert configured.post(temperature=-1).status_code == 400
+        assert configured.chat(max_tokens=2).choices[0].finish_reason == "length"
         assert next(line for line in running if line.startswith("data:"))
-        configured.wait_for_requests(2)
-    assert list(admitted)[-1].choices[0].finish_reason == "length"
 
 
-def test_a_waiting_stream_is_kept_alive(configured):
-    with configured.busy(), configured.streaming({"messages": CHAT}) as response:
-        lines = filter(None, response.iter_lines())
-        assert [next(lines) for _ in range(3)] == [": keep-alive"] * 3
+def test_choices_and_lists_of_prompts(server, llm):
+    prompts, options = ["The fox", "What is the capital of France?"], {"temperature": 1}
+    replies = [
+        llm.generate(prompt, max_new_tokens=9, seed=seed, **options)
+        for prompt in prompts
+        for seed in (5, 6)
+    ]
+    whole = server.complete(prompts, n=2, seed=5, max_tokens=9, **options)
+    assert [(c.index, c.text) for c in whole.choices] == list(enumerate(r.text for r in replies))
+    assert whole.usage.prompt_tokens == replies[0].prompt_tokens + replies[2].prompt_tokens
+    assert whole.usage.completion_tokens == sum(len(reply.token_ids) for reply in replies)
+
+    chunks = [
+        chunk.choices[0] for chunk in server.chat(n=3, seed=5, max_tokens=9, stream=True, **options)
+    ]
+    for index in range(3):
+        own = [chunk for chunk in chunks if chunk.index == index]
+        text = "".join(chunk.delta.content or "" for chunk in own)
+        assert text == llm.generate(CHAT, max_new_tokens=9, seed=5 + index, **options).text
+        assert (own[0].delta.role, bool(own[-1].finish_reason)) == ("assistant", True)
 
 
 def test_a_long_prefill_is_kept_alive(configured):

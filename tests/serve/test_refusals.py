@@ -49,7 +49,7 @@ def test_what_cannot_change_the_answer_is_accepted(server, fields):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"n": 2}, "n is not supported"),
+        ({"n": 257}, "256"),
         ({"mirostat": 2}, "mirostat"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
@@ -90,7 +90,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, named):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"echo": True}, {"suffix": "end"}, {"best_of": 2}, {"prompt": ["a", "b"]}], ids=str
+    "fields",
+    [{"echo": True}, {"suffix": "end"}, {"best_of": 2}, {"prompt": ["a"] * 200, "n": 2}],
+    ids=str,
 )
 def test_completion_parameters_that_we_lack(server, fields):
     response = server.http.post("/v1/completions", json={"prompt": "a"} | fields)

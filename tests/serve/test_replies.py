@@ -83,9 +83,12 @@ def test_an_end_token_and_a_stop_string_finish_with_stop(server, llm):
 
 
 def test_parts_and_the_developer_role(server, llm):
-    parts = [{"type": "text", "text": "Hello, "}, {"type": "text", "text": "世界"}]
+    parts = [{"type": "text", "text": "Hello,"}, {"type": "text", "text": "世界"}]
     sent = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
-    meant = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello, 世界"}]
+    meant = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hello,\n世界"},
+    ]
     reply, expected = server.chat(sent, max_tokens=9), llm.generate(meant, max_new_tokens=9)
     assert reply.choices[0].message.content == expected.text
     assert reply.usage.prompt_tokens == expected.prompt_tokens

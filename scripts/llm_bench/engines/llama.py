@@ -8,7 +8,7 @@ from typing import Any
 
 import llama_cpp as llama
 
-from llm_bench.timing import SAMPLED, Clock, Request, Timed
+from llm_bench.timing import SAMPLED, Batch, Clock, Request, Timed
 
 _BATCH = 512
 _NGRAM = 3
@@ -23,6 +23,7 @@ class Engine:
         end_ids: list[int],
         flash_attention: bool,
         lookup_tokens: int = 0,
+        sequences: int = 1,
     ) -> None:
         llama.llama_backend_init()
         loaded = llama.llama_model_load_from_file(
@@ -32,13 +33,14 @@ class Engine:
             raise RuntimeError("llama.cpp cannot load the GGUF file.")
         settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_batch = context, _BATCH
+        settings.n_seq_max = sequences
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = int(flash_attention)
         self._context: Any = llama.llama_init_from_model(loaded, settings)
         self._memory: Any = llama.llama_get_memory(self._context)
         self._batch = llama.llama_batch_init(_BATCH, 0, 1)
         for row in range(_BATCH):
-            self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, 0
+            self._batch.n_seq_id[row] = 1
         self._end_ids = end_ids
         self._lookup = _lookup(lookup_tokens) if lookup_tokens else None
         self._cached: list[int] = []
@@ -70,15 +72,49 @@ class Engine:
         llama.llama_sampler_free(sampler)
         return clock.timed()
 
+    def generate_many(self, batch: Batch) -> int:
+        """As its server does: a slot for each sequence, which keeps what it has in common."""
+        llama.llama_memory_clear(self._memory, False)
+        sampler, waiting = _sampler(None), list(zip(batch.prompts, batch.new_tokens, strict=True))
+        tokens: list[list[int]] = [[] for _ in range(batch.at_once)]
+        cached, left = [0] * batch.at_once, [0] * batch.at_once
+        shared = len(os.path.commonprefix(batch.prompts))  # noqa: RUF071
+        if shared > 1:  # computed once, and copied to the other slots
+            self._run([(0, at, token, False) for at, token in enumerate(batch.prompts[0][:shared])])
+            for slot in range(1, batch.at_once):
+                llama.llama_memory_seq_cp(self._memory, 0, slot, -1, -1)
+        while waiting or any(left):
+            for slot in (slot for slot in range(batch.at_once) if waiting and not left[slot]):
+                prompt, left[slot] = waiting.pop(0)
+                tokens[slot], cached[slot] = list(prompt), shared if shared > 1 else 0
+                llama.llama_memory_seq_rm(self._memory, slot, cached[slot], -1)
+            rows: list[tuple[int, int, int, bool]] = []
+            for slot in sorted(range(batch.at_once), key=lambda s: len(tokens[s]) - cached[s]):
+                end = len(tokens[slot]) if left[slot] else 0
+                taken = range(cached[slot], min(end, cached[slot] + _BATCH - len(rows)))
+                rows += [(slot, at, tokens[slot][at], at == end - 1) for at in taken]
+                cached[slot] += len(taken)
+            self._run(rows := sorted(rows))
+            for row, (slot, _, _, has_logits) in enumerate(rows):
+                if has_logits:
+                    tokens[slot].append(llama.llama_sampler_sample(sampler, self._context, row))
+                    left[slot] -= 1
+        llama.llama_sampler_free(sampler)
+        return sum(batch.new_tokens)
+
     def _decode(self, tokens: list[int], outputs: int) -> None:
+        start, first_output = len(self._cached), len(tokens) - outputs
+        self._run([(0, start + at, token, at >= first_output) for at, token in enumerate(tokens)])
+        self._cached += tokens
+
+    def _run(self, rows: list[tuple[int, int, int, bool]]) -> None:
+        """Each row has its sequence, its position, its token and whether its logits are wanted."""
         batch = self._batch
-        batch.n_tokens = len(tokens)
-        for row, token in enumerate(tokens):
-            batch.token[row], batch.pos[row] = token, len(self._cached) + row
-            batch.logits[row] = row >= len(tokens) - outputs
+        batch.n_tokens = len(rows)
+        for row, values in enumerate(rows):
+            batch.seq_id[row][0], batch.pos[row], batch.token[row], batch.logits[row] = values
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
-        self._cached += tokens
 
     def _keep(self, count: int) -> None:
         if count < len(self._cached):

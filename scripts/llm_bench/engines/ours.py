@@ -1,12 +1,17 @@
 """This project, through its public API. Whatever it loads or compiles for a reply is timed."""
 
+import asyncio
+import random
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from threading import Thread
 from typing import Any
 
-from llm_bench.timing import SAMPLED, Clock, Request, Timed
-from pipeline import StaticLLMPipeline
+from llm_bench.timing import SAMPLED, Batch, Clock, Request, Timed
+from pipeline import Reply, StaticLLMPipeline
+
+_LONG_REPLY_PROMPT = 200
 
 
 class Engine:
@@ -18,13 +23,47 @@ class Engine:
         options |= {"max_new_tokens": request.new_tokens, "ignore_eos": request.ignore_eos}
         if not request.continues:
             self._llm.reset()
-        with _busy_thread() if request.busy_thread else nullcontext():
+        with _busy_thread() if request.busy_thread else self._replying(request.other_replies):
             clock = Clock()
             stream = self._llm.stream(request.prompt, **options)
             for piece in stream:
                 clock.tick(piece.token_ids)
         assert stream.reply
         return clock.timed(stream.reply.tokens_per_step)
+
+    def generate_many(self, batch: Batch) -> int:
+        async def together() -> list[Reply]:
+            replies = (
+                self._llm.agenerate(prompt, max_new_tokens=limit, temperature=0, ignore_eos=True)
+                for prompt, limit in zip(batch.prompts, batch.new_tokens, strict=True)
+            )
+            return await asyncio.gather(*replies)
+
+        if batch.schema:
+            replies = self._llm.generate_many(
+                batch.prompts, json_schema=batch.schema, temperature=0
+            )
+        else:
+            replies = asyncio.run(together())
+        return sum(len(reply.token_ids) for reply in replies)
+
+    @contextmanager
+    def _replying(self, count: int) -> Iterator[None]:
+        """Long replies, each read by a thread of its own."""
+        prompts = ([first] * _LONG_REPLY_PROMPT for first in range(count))
+        streams = [
+            self._llm.stream(each, temperature=1, seed=0, ignore_eos=True) for each in prompts
+        ]
+        readers = [Thread(target=list, args=[stream]) for stream in streams if next(stream)]
+        for reader in readers:
+            reader.start()
+        time.sleep(random.uniform(0.2, 0.4) if count else 0)  # to arrive at any point of a step
+        try:
+            yield
+        finally:
+            for stream, reader in zip(streams, readers, strict=True):
+                stream.close()
+                reader.join()
 
 
 @contextmanager

@@ -1,0 +1,84 @@
+"""Lets threads share one engine. Whoever waits for a reply takes the next step for everyone."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from pipeline.engine.loop import Engine
+from pipeline.engine.sequence import Sequence
+from pipeline.errors import PipelineBusy, PipelineError
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._changed = threading.Condition()
+        self._holder: int | None = None  # the thread whose turn it is
+        self._waiting: dict[int, bool] = {}  # by thread, whether it goes before any step
+        self._background = ThreadPoolExecutor(1, "model")  # starts with its first task
+
+    def start(self, sequence: Sequence) -> None:
+        self._open_engine().add(sequence)
+
+    def start_in_background(self, sequence: Sequence) -> None:
+        def drive() -> None:
+            try:
+                self.step_until(lambda: sequence.is_finished)
+            except Exception as error:
+                sequence.fail(error)
+
+        self.start(sequence)
+        self._background.submit(drive)
+
+    def step_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            with self._turn(unless=done) as has_turn:
+                if has_turn:
+                    self._open_engine().step()
+
+    @contextmanager
+    def between_steps(self) -> Iterator[Engine]:
+        with self._turn(unless=None):
+            engine = self._open_engine()
+            engine.tidy()
+            yield engine
+
+    def nobody_waits(self) -> bool:
+        return not self._waiting
+
+    def close(self) -> None:
+        if self._holder == threading.get_ident():  # in a callback or a signal's handler
+            self._engine = None
+        else:
+            with self._turn(unless=None):
+                self._engine = None
+
+    def _open_engine(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise PipelineError("This pipeline has been closed.")
+        return engine
+
+    @contextmanager
+    def _turn(self, unless: Callable[[], bool] | None) -> Iterator[bool]:
+        """Whether this thread has the engine. It stops waiting for that once ``unless()``."""
+        thread = threading.get_ident()
+        if self._holder == thread:
+            raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
+
+        def may_go() -> bool:
+            return self._holder is None and (unless is None or not any(self._waiting.values()))
+
+        try:
+            with self._changed:
+                self._waiting[thread] = unless is None
+                self._changed.wait_for(lambda: may_go() or bool(unless and unless()))
+                del self._waiting[thread]
+                if not (unless and unless()):
+                    self._holder = thread
+            yield self._holder == thread
+        finally:
+            with self._changed:
+                if self._waiting.pop(thread, False) or self._holder == thread:
+                    self._holder = None if self._holder == thread else self._holder
+                    self._changed.notify_all()

@@ -1,0 +1,171 @@
+"""Answers a JSON Lines file of prompts, in order, and goes on where an earlier run stopped."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import eq
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from pipeline import ContextOverflow, InvalidInput, NumericalError, StaticLLMPipeline, StorageError
+from pipeline.api import AT_ONCE
+from pipeline.chat.session import BASE_MODEL_REPLY
+from pipeline.cli import open_pipeline
+from pipeline.cli.documents import STANDARD_INPUT, read_text
+
+log = logging.getLogger(__name__)
+
+MAX_CHARACTERS = 500_000_000
+_FORMS = 'a JSON string, a list of messages, or an object with "prompt" or "messages"'
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Item:
+    line: int
+    prompt: Any  # a user's text, or messages
+    labels: Record  # the line's other fields, which its result repeats
+    key: str  # stands for the line and the settings, so that only the same work is resumed
+
+
+def run_batch(args: Namespace, options: Record) -> int:
+    """Returns the exit status."""
+    items = _read_items(args.batch, [args.model, args.weights, args.kv, args.system, options])
+    path = _output_for(args.batch, args.output)
+    with _resumed(path, items) as (out, done):
+        if done:
+            log.info("%s already answers %d of the %d prompts.", path, done, len(items))
+        errors = 0
+        if done < len(items):
+            with open_pipeline(args) as llm:
+                if not llm.has_chat_template:
+                    options = {"max_new_tokens": BASE_MODEL_REPLY} | options
+                llm.stream(_prompt(llm, ".", args.system), **options).close()  # checks them
+                errors = _answer(llm, items, done, out, args.system, options)
+    if errors:
+        log.warning('%d of the prompts failed. Their lines have "error" instead of "text".', errors)
+    if path:
+        log.info("The replies are in %s.", path)
+    return bool(errors)
+
+
+def _read_items(path: str, settings: object) -> list[Item]:
+    """All lines are checked before the model loads."""
+    items = []
+    # Not splitlines, which also splits at characters that a JSON string may hold.
+    for number, text in enumerate(read_text(path, MAX_CHARACTERS).split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            given = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"Line {number} of {path} is not JSON. Give {_FORMS}.") from error
+        labels = dict(given) if isinstance(given, dict) else {"prompt": given}
+        prompts = [labels.pop(name) for name in ("prompt", "messages") if name in labels]
+        if len(prompts) != 1 or not isinstance(prompts[0], str | list):
+            raise InvalidInput(f"Line {number} of {path} must be {_FORMS}.")
+        key = hashlib.sha256(json.dumps([given, settings], sort_keys=True).encode()).hexdigest()
+        items.append(Item(number, prompts[0], labels, key[:16]))
+    return items
+
+
+def _output_for(batch: str, output: str | None) -> Path | None:
+    """None for standard output."""
+    if output == STANDARD_INPUT or (output is None and batch == STANDARD_INPUT):
+        return None
+    return Path(output) if output else Path(batch).with_suffix(".replies.jsonl")
+
+
+@contextmanager
+def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, int]]:
+    """The file to add to, and how many of ``items`` it has answered."""
+    if path is None:
+        yield sys.stdout.buffer, 0
+        return
+    try:
+        with FileLock(f"{path}.lock", timeout=0), path.open("a+b") as file:
+            file.seek(0)
+            *lines, cut_short = file.read().split(b"\n")
+            starts = [*map(_start_of, items), b"\n"]  # no line begins with the last
+            if not (
+                all(map(bytes.startswith, lines, starts))
+                and all(map(eq, cut_short, starts[len(lines)]))
+            ):
+                raise InvalidInput(
+                    f"{path} holds something other than replies to these prompts with these "
+                    "settings. Remove it, or choose another with --output."
+                )
+            file.truncate(file.tell() - len(cut_short))
+            yield file, len(lines)
+    except TimeoutError:
+        raise StorageError(f"Another batch is writing to {path}.") from None
+
+
+def _answer(
+    llm: StaticLLMPipeline,
+    items: list[Item],
+    done: int,
+    out: BinaryIO,
+    system: str | None,
+    options: Record,
+) -> int:
+    """Returns the number of lines that got an error instead of a reply."""
+
+    async def result_of(item: Item, places: asyncio.Semaphore) -> Record:
+        try:
+            reply = await llm.agenerate(_prompt(llm, item.prompt, system), **options)
+        except (InvalidInput, ContextOverflow, NumericalError) as error:
+            return {"error": str(error)}
+        finally:
+            places.release()
+            bar.update()
+        thought = {"reasoning": reply.reasoning} if reply.reasoning else {}
+        return {"text": reply.text, **thought, "finish_reason": reply.finish_reason}
+
+    async def run() -> int:
+        places, started = asyncio.Semaphore(AT_ONCE), asyncio.Queue[asyncio.Task[Record]]()
+
+        async def feed() -> None:
+            for item in items[done:]:
+                await places.acquire()
+                started.put_nowait(asyncio.create_task(result_of(item, places)))
+
+        feeding, errors = asyncio.create_task(feed()), 0
+        for item in items[done:]:
+            result = await (await started.get())
+            errors += "error" in result
+            out.write(_line(item, result))
+            out.flush()
+        await feeding
+        return errors
+
+    with tqdm(total=len(items), initial=done, unit="reply", disable=None) as bar:
+        return asyncio.run(run())
+
+
+def _prompt(llm: StaticLLMPipeline, prompt: Any, system: str | None) -> Any:
+    if isinstance(prompt, str):
+        if not llm.has_chat_template:
+            return prompt if system is None else f"{system}\n\n{prompt}"
+        prompt = [{"role": "user", "content": prompt}]
+    return prompt if system is None else [{"role": "system", "content": system}, *prompt]
+
+
+def _start_of(item: Item) -> bytes:
+    return json.dumps({"key": item.key}).encode()[:-1]
+
+
+def _line(item: Item, result: Record) -> bytes:
+    record = {"key": item.key, "line": item.line, **result}
+    record |= {f"input_{k}" if k in record else k: label for k, label in item.labels.items()}
+    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

@@ -1,0 +1,107 @@
+"""Which sequences hold a cache, and which wait for memory or for a beginning that they share."""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+
+from pipeline.device.kv_cache import shared_length
+from pipeline.engine.cache_pool import CachePool
+from pipeline.engine.sequence import Sequence
+
+_WORTH_WAITING = 8  # tokens that another sequence is about to compute
+
+
+class Admission:
+    """A sequence that is set aside loses only its cache, which it computes again."""
+
+    def __init__(self, caches: CachePool, is_long: Callable[[int], bool]) -> None:
+        self._caches, self._is_long = caches, is_long
+        self._arriving: deque[Sequence] = deque()
+        self._sequences: dict[Sequence, None] = {}  # the one that was served longest ago first
+        self._arrivals = count()
+
+    def add(self, sequence: Sequence) -> None:
+        """For any thread."""
+        self._arriving.append(sequence)
+
+    def ready(self) -> list[Sequence]:
+        """Those that are wanted, and have a cache with room for their next call."""
+        while self._arriving:
+            sequence = self._arriving.popleft()
+            sequence.arrival, self._sequences[sequence] = next(self._arrivals), None
+        for sequence in self._sequences:
+            sequence.check_cancel()
+        self._release_finished()
+        by_age = sorted(
+            (each for each in self.wanted() if not each.has_ended),
+            key=lambda sequence: sequence.arrival,
+        )
+        for sequence in by_age:
+            length = len(sequence.token_ids)
+            if sequence.cache and sequence.cache.long_rope != self._is_long(length):
+                self._set_aside(sequence)
+            if sequence.cache is None and self._follows_another(sequence, by_age):
+                continue
+            if not self.make_room(length, sequence):
+                break  # all that came later have been set aside, and wait behind it
+            if sequence.cache is None:
+                self._start(sequence)
+        return [sequence for sequence in self.wanted() if sequence.cache]
+
+    def wanted(self) -> list[Sequence]:
+        return [sequence for sequence in self._sequences if sequence.is_wanted]
+
+    def make_room(self, slots: int, sequence: Sequence | None = None) -> bool:
+        """Sets aside sequences that nobody reads, and then those that came later than this one."""
+        while not self._caches.reserve(slots, sequence.cache if sequence else None):
+            holders = [each for each in self._sequences if each.cache]
+            victim = max(holders, key=lambda each: (not each.is_wanted, each.arrival))
+            if sequence and victim.is_wanted and victim.arrival < sequence.arrival:
+                return False
+            self._set_aside(victim)
+        return True
+
+    def move_to_back(self, sequence: Sequence) -> None:
+        self._sequences[sequence] = self._sequences.pop(sequence)
+
+    def sweep(self) -> None:
+        """Takes back the caches of those that have finished."""
+        if self._release_finished() and all(each.cache for each in self.wanted()):
+            self._caches.trim()
+
+    def set_all_aside(self) -> None:
+        for sequence in self._sequences:
+            self._set_aside(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
+        tokens = sequence.token_ids
+        try:
+            # The last token always goes through the model, because its logits are wanted.
+            sequence.resume(self._caches.acquire(tokens, most=len(tokens) - 1))
+        except Exception as error:
+            sequence.fail(error)
+
+    def _follows_another(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        tokens, long_rope = sequence.token_ids[:-1], self._is_long(len(sequence.token_ids))
+        coming = [
+            shared_length(tokens, other.token_ids)
+            for other in others
+            if other.cache and other.prefills and other.cache.long_rope == long_rope
+        ]
+        shared, least = max(coming, default=0), 1 if sequence.follows else _WORTH_WAITING
+        sequence.follows = (
+            shared >= least and shared - self._caches.reusable(sequence.token_ids) >= least
+        )
+        return sequence.follows
+
+    def _release_finished(self) -> bool:
+        finished = [sequence for sequence in self._sequences if sequence.is_finished]
+        for sequence in finished:
+            self._set_aside(sequence)
+            del self._sequences[sequence]
+        return bool(finished)
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        if (cache := sequence.cache) is not None:
+            sequence.cache = None
+            self._caches.release(cache)

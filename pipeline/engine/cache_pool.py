@@ -1,0 +1,159 @@
+"""Owns every KV cache: those of running sequences, idle ones, and the states that are kept."""
+
+from functools import cache as memoised
+
+from pipeline.device.executor import Executor
+from pipeline.device.kv_cache import KVCache, Snapshot, State, cache_bytes
+from pipeline.engine.copies import record_copy
+from pipeline.engine.prefix_cache import PrefixCache
+
+_COPIES_FOR_A_TOKEN = 32  # about as many tokens' rows are copied in the time that one is computed
+_MOST_IDLE = 16  # while others run. A new cache needs fresh pages, and a copy of any shared rows.
+
+
+class CachePool:
+    """All of them share one memory budget. For one thread at a time."""
+
+    def __init__(self, executor: Executor, spare_cache_bytes: int) -> None:
+        self._executor, self._shapes = executor, executor.shapes
+        self._is_long = executor.graphs.geometry.is_long
+        self._kept = PrefixCache(spare_cache_bytes)
+        self._busy: list[KVCache] = []
+        self._idle: list[KVCache] = []  # least recently used first
+        self._latest: KVCache | None = None
+        graphs, rows = executor.graphs, executor.shapes.rows[-1]
+        self._bytes_for = memoised(lambda window: window and cache_bytes(graphs, window, rows))
+
+    @property
+    def latest(self) -> KVCache:
+        """The one that was used last."""
+        if self._latest is None:
+            self.release(self._new(1))
+        assert self._latest is not None
+        return self._latest
+
+    def reusable(self, tokens: list[int]) -> int:
+        """How many rows ``acquire`` could find."""
+        return self._best(tokens, len(tokens) - 1)[1]
+
+    def reserve(self, slots: int, cache: KVCache | None = None) -> bool:
+        """Whether ``cache``, or one more, may hold so many. The only busy one always may."""
+        window = self._shapes.window_for(slots)
+        if cache is not None and window <= cache.widest_window:
+            return True
+        others = [each.widest_window for each in self._busy if each is not cache]
+        if others and sum(map(self._bytes_for, [*others, window])) > self._budget:
+            return False
+        if cache is not None:
+            cache.widest_window = window
+            self._keep_within_budget()
+        return True
+
+    def acquire(self, tokens: list[int], most: int) -> KVCache:
+        """A cache for a sequence, with the rows of up to ``most`` of its leading tokens."""
+        wanted, long_rope = tokens[:most], self._is_long(len(tokens))
+        source, found = self._best(tokens, most)
+        cache = max(self._idle, key=lambda idle: idle.reusable(wanted, long_rope), default=None)
+        if cache is None:
+            cache, count = self._new(len(tokens)), 0
+        else:
+            count = cache.reusable(wanted, long_rope)
+            self._idle.remove(cache)
+            self._kept.keep(cache, surviving=count, room=self._spare_bytes - self._memory(cache))
+        self._busy.append(cache)
+        if source is not None and (found - count) * _COPIES_FOR_A_TOKEN > found:
+            cache = self._loaded(cache, source, found)
+        else:
+            cache.truncate(count)
+            cache.long_rope = long_rope
+        cache.widest_window = max(cache.widest_window, self._shapes.window_for(len(tokens)))
+        self._keep_within_budget()
+        return cache
+
+    def fitted(self, cache: KVCache, slots: int) -> KVCache:
+        """``cache``, or a copy that takes its place, for a call that ends at ``slots``."""
+        window = self._shapes.window_for(slots)
+        if not self._suits(cache, window):
+            cache = self._loaded(cache, cache, len(cache.tokens), window)
+        self._latest = cache
+        return cache
+
+    def release(self, cache: KVCache) -> None:
+        if cache in self._busy:
+            self._busy.remove(cache)
+        self._idle.append(cache)
+        self._latest = self._latest or cache
+
+    def trim(self) -> None:
+        """Gives up the idle caches that no new sequence is likely to take."""
+        while len(self._idle) > (_MOST_IDLE if self._busy else 1):
+            self._give_up_idle()
+
+    def adopt(self, saved: Snapshot) -> None:
+        """Continues from rows that were computed elsewhere."""
+        cache = self._loaded(self.acquire([], most=0), saved, len(saved.tokens))
+        cache.prompt_length, self._latest = len(saved.tokens), cache
+        self.release(cache)
+
+    def reset(self) -> None:
+        """No cache may be busy. One keeps its memory, because getting it again takes longer."""
+        self._kept.clear()
+        self._executor.clear()
+        self._idle = [self.latest]
+        self.latest.clear()
+
+    @property
+    def _budget(self) -> float:
+        return self._shapes.cache_budget
+
+    @property
+    def _spare_bytes(self) -> float:
+        return self._budget - sum(map(self._memory, self._busy + self._idle))
+
+    def _keep_within_budget(self) -> None:
+        while self._idle and self._spare_bytes < 0:
+            self._give_up_idle()
+        self._kept.drop_down_to(self._spare_bytes)
+
+    def _give_up_idle(self) -> None:
+        cache = self._idle.pop(0)
+        self._kept.keep(cache, self._best(cache.tokens, len(cache.tokens))[1], self._spare_bytes)
+        if cache is self._latest:
+            self._latest = next(reversed(self._busy + self._idle), None)
+
+    def _memory(self, cache: KVCache) -> int:
+        return self._bytes_for(cache.widest_window)
+
+    def _best(self, tokens: list[int], most: int) -> tuple[State | None, int]:
+        wanted, long_rope = tokens[:most], self._is_long(len(tokens))
+        states: list[State] = [*self._idle, *self._busy, *self._kept.states]
+        found = [(state, state.reusable(wanted, long_rope)) for state in states]
+        return max(found, key=lambda pair: pair[1], default=(None, 0))
+
+    def _suits(self, cache: KVCache, window: int) -> bool:
+        """A model with inline attention takes a cache of exactly its own window."""
+        return cache.slots == window if self._shapes.shares_window else cache.slots >= window
+
+    def _new(self, slots: int) -> KVCache:
+        """Only the first has room for the whole context: Windows charges for unused pages too."""
+        shapes = self._shapes
+        if not shapes.shares_window:
+            slots = min(2 * slots, shapes.max_context) if self._busy else shapes.max_context
+        return self._executor.new_cache(shapes.window_for(slots))
+
+    def _loaded(self, cache: KVCache, source: State, count: int, window: int = 0) -> KVCache:
+        window = window or self._shapes.window_for(count)
+        if not self._suits(cache, window):
+            place = self._busy.index(cache)
+            larger = self._new(window)
+            larger.load(source, count)
+            self._busy[place] = larger
+            larger.prompt_length, larger.widest_window = cache.prompt_length, cache.widest_window
+            self._latest = larger if cache is self._latest else self._latest
+            cache = larger
+        else:
+            cache.load(source, count)
+        cache.widest_window = max(cache.widest_window, self._shapes.window_for(count))
+        self._kept.touch(source)
+        record_copy(cache, "window", 0)
+        return cache

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from pipeline.engine.loop import Engine
@@ -16,20 +15,16 @@ class Driver:
         self._changed = threading.Condition()
         self._holder: int | None = None  # the thread whose turn it is
         self._waiting: dict[int, bool] = {}  # by thread, whether it goes before any step
-        self._background = ThreadPoolExecutor(1, "model")  # starts with its first task
+        self._awaited: set[Sequence] = set()  # a thread steps for these, while there are any
 
     def start(self, sequence: Sequence) -> None:
         self._open_engine().add(sequence)
 
-    def start_in_background(self, sequence: Sequence) -> None:
-        def drive() -> None:
-            try:
-                self.step_until(lambda: sequence.is_finished)
-            except Exception as error:
-                sequence.fail(error)
-
-        self.start(sequence)
-        self._background.submit(drive)
+    def step_in_background(self, sequence: Sequence) -> None:
+        with self._changed:
+            if not self._awaited:
+                threading.Thread(target=self._step_for_coroutines, name="model").start()
+            self._awaited.add(sequence)
 
     def step_until(self, done: Callable[[], bool]) -> None:
         while not done():
@@ -54,6 +49,24 @@ class Driver:
             with self._turn(unless=None):
                 self._engine = None
 
+    def _step_for_coroutines(self) -> None:
+        def is_over(sequence: Sequence) -> bool:
+            """A stream that nobody awaits must not keep the program from exiting."""
+            return sequence.is_finished or not (
+                threading.main_thread().is_alive() or sequence.listeners
+            )
+
+        while True:
+            with self._changed:
+                self._awaited = {each for each in self._awaited if not is_over(each)}
+                if not self._awaited:
+                    return
+            try:
+                self.step_until(lambda: any(map(is_over, tuple(self._awaited))))
+            except BaseException as error:
+                for sequence in tuple(self._awaited):
+                    sequence.fail(error)
+
     def _open_engine(self) -> Engine:
         if (engine := self._engine) is None:
             raise PipelineError("This pipeline has been closed.")
@@ -73,7 +86,7 @@ class Driver:
             with self._changed:
                 self._waiting[thread] = unless is None
                 self._changed.wait_for(lambda: may_go() or bool(unless and unless()))
-                del self._waiting[thread]
+                self._waiting.pop(thread, None)
                 if not (unless and unless()):
                     self._holder = thread
             yield self._holder == thread

@@ -84,7 +84,7 @@ class AsyncStream(_Reader):
         return piece
 
     async def finish(self) -> Reply:
-        """The whole reply, without the pieces that are still unread."""
+        """Waits for the whole reply."""
         await self._next(only_the_end=True)
         if self.reply is None:
             raise Cancelled("The stream has been closed.")
@@ -114,16 +114,19 @@ class AsyncStream(_Reader):
                     sequence.close()
 
         try:
-            sequence.on_news = wake
+            sequence.listeners.add(wake)
             if not self._started:
                 self._started = True
-                self._driver.start_in_background(sequence)
+                self._driver.start(sequence)
+            self._driver.step_in_background(sequence)
             while not (sequence.is_finished if only_the_end else self._has_news()):
                 await news.wait()
                 news.clear()
-            if only_the_end:
-                sequence.unread.clear()
-            return self._take()
+            if only_the_end and sequence.error and not self._closed:
+                raise sequence.error
+            return None if only_the_end else self._take()
         except BaseException:
             self.close()
             raise
+        finally:
+            sequence.listeners.discard(wake)

@@ -6,9 +6,11 @@ import json
 import logging
 import sys
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from operator import eq
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +27,9 @@ from pipeline.cli.documents import STANDARD_INPUT, read_text
 log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 500_000_000
+# Replies wait for the lines before them. An interruption costs no more than so many.
+_MOST_UNWRITTEN = 64
+_RESULT_FIELDS = {"key", "line", "text", "reasoning", "finish_reason", "error"}
 _FORMS = 'a JSON string, a list of messages, or an object with "prompt" or "messages"'
 
 Record = dict[str, Any]
@@ -42,16 +47,16 @@ def run_batch(args: Namespace, options: Record) -> int:
     """Returns the exit status."""
     items = _read_items(args.batch, [args.model, args.weights, args.kv, args.system, options])
     path = _output_for(args.batch, args.output)
-    with _resumed(path, items) as (out, done):
+    with _resumed(path, items) as (out, kept):
+        done, errors = len(kept), sum("error" in record for record in kept)
         if done:
             log.info("%s already answers %d of the %d prompts.", path, done, len(items))
-        errors = 0
         if done < len(items):
             with open_pipeline(args) as llm:
                 if not llm.has_chat_template:
                     options = {"max_new_tokens": BASE_MODEL_REPLY} | options
                 llm.stream(_prompt(llm, ".", args.system), **options).close()  # checks them
-                errors = _answer(llm, items, done, out, args.system, options)
+                errors += _answer(llm, items, done, out, args.system, options)
     if errors:
         log.warning('%d of the prompts failed. Their lines have "error" instead of "text".', errors)
     if path:
@@ -87,10 +92,10 @@ def _output_for(batch: str, output: str | None) -> Path | None:
 
 
 @contextmanager
-def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, int]]:
-    """The file to add to, and how many of ``items`` it has answered."""
+def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, list[Record]]]:
+    """The file to add to, and the results that it has."""
     if path is None:
-        yield sys.stdout.buffer, 0
+        yield sys.stdout.buffer, []
         return
     try:
         with FileLock(f"{path}.lock", timeout=0), path.open("a+b") as file:
@@ -105,8 +110,12 @@ def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, i
                     f"{path} holds something other than replies to these prompts with these "
                     "settings. Remove it, or choose another with --output."
                 )
+            try:
+                kept = list(map(json.loads, lines))
+            except ValueError as error:
+                raise InvalidInput(f"{path} is damaged ({error}). Remove it.") from error
             file.truncate(file.tell() - len(cut_short))
-            yield file, len(lines)
+            yield file, kept
     except TimeoutError:
         raise StorageError(f"Another batch is writing to {path}.") from None
 
@@ -123,30 +132,25 @@ def _answer(
 
     async def result_of(item: Item, places: asyncio.Semaphore) -> Record:
         try:
-            reply = await llm.agenerate(_prompt(llm, item.prompt, system), **options)
+            async with places:
+                reply = await llm.agenerate(_prompt(llm, item.prompt, system), **options)
         except (InvalidInput, ContextOverflow, NumericalError) as error:
             return {"error": str(error)}
         finally:
-            places.release()
             bar.update()
         thought = {"reasoning": reply.reasoning} if reply.reasoning else {}
         return {"text": reply.text, **thought, "finish_reason": reply.finish_reason}
 
     async def run() -> int:
-        places, started = asyncio.Semaphore(AT_ONCE), asyncio.Queue[asyncio.Task[Record]]()
-
-        async def feed() -> None:
-            for item in items[done:]:
-                await places.acquire()
-                started.put_nowait(asyncio.create_task(result_of(item, places)))
-
-        feeding, errors = asyncio.create_task(feed()), 0
+        places, errors = asyncio.Semaphore(AT_ONCE), 0
+        tasks = (asyncio.create_task(result_of(item, places)) for item in items[done:])
+        unwritten = deque(islice(tasks, _MOST_UNWRITTEN))
         for item in items[done:]:
-            result = await (await started.get())
+            result = await unwritten.popleft()
+            unwritten += islice(tasks, 1)
             errors += "error" in result
             out.write(_line(item, result))
             out.flush()
-        await feeding
         return errors
 
     with tqdm(total=len(items), initial=done, unit="reply", disable=None) as bar:
@@ -167,5 +171,9 @@ def _start_of(item: Item) -> bytes:
 
 def _line(item: Item, result: Record) -> bytes:
     record = {"key": item.key, "line": item.line, **result}
-    record |= {f"input_{k}" if k in record else k: label for k, label in item.labels.items()}
+    for given, label in item.labels.items():
+        name = given
+        while name in _RESULT_FIELDS or (name != given and name in item.labels):
+            name = f"input_{name}"
+        record[name] = label
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

@@ -31,6 +31,7 @@ class Admission:
             sequence.arrival, self._sequences[sequence] = next(self._arrivals), None
         for sequence in self._sequences:
             sequence.check_cancel()
+            sequence.urgency = len(sequence.token_ids)
         self._release_finished()
         by_age = sorted(
             (each for each in self.wanted() if not each.has_ended),
@@ -83,25 +84,26 @@ class Admission:
 
     def _follows_another(self, sequence: Sequence, others: list[Sequence]) -> bool:
         tokens, long_rope = sequence.token_ids[:-1], self._is_long(len(sequence.token_ids))
-        coming = [
-            shared_length(tokens, other.token_ids)
-            for other in others
-            if other.cache and other.prefills and other.cache.long_rope == long_rope
-        ]
-        shared, least = max(coming, default=0), 1 if sequence.follows else _WORTH_WAITING
-        sequence.follows = (
-            shared >= least and shared - self._caches.reusable(sequence.token_ids) >= least
+        leaders = [o for o in others if o.cache and o.prefills and o.cache.long_rope == long_rope]
+        shares = [(shared_length(tokens, other.token_ids), other) for other in leaders]
+        coming = [(shared, other) for shared, other in shares if shared > other.num_computed]
+        shared, leader = max(coming, key=lambda pair: pair[0], default=(0, None))
+        least = 1 if sequence.follows else _WORTH_WAITING
+        sequence.follows = leader is not None and (
+            shared - self._caches.reusable(sequence.token_ids) >= least
         )
+        if leader and sequence.follows:  # it is now as urgent as the one that waits for it
+            leader.urgency = min(leader.urgency, len(sequence.token_ids))
         return sequence.follows
 
     def _release_finished(self) -> bool:
         finished = [sequence for sequence in self._sequences if sequence.is_finished]
         for sequence in finished:
-            self._set_aside(sequence)
+            self._set_aside(sequence, is_latest=sequence.reply is not None)
             del self._sequences[sequence]
         return bool(finished)
 
-    def _set_aside(self, sequence: Sequence) -> None:
+    def _set_aside(self, sequence: Sequence, is_latest: bool = False) -> None:
         if (cache := sequence.cache) is not None:
             sequence.cache = None
-            self._caches.release(cache)
+            self._caches.release(cache, is_latest)

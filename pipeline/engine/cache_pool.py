@@ -62,7 +62,11 @@ class CachePool:
             self._kept.keep(cache, surviving=count, room=self._spare_bytes - self._memory(cache))
         self._busy.append(cache)
         if source is not None and (found - count) * _COPIES_FOR_A_TOKEN > found:
-            cache = self._loaded(cache, source, found)
+            try:
+                cache = self._loaded(cache, source, found)
+            except MemoryError:
+                self.release(cache)
+                raise
         else:
             cache.truncate(count)
             cache.long_rope = long_rope
@@ -78,11 +82,11 @@ class CachePool:
         self._latest = cache
         return cache
 
-    def release(self, cache: KVCache) -> None:
+    def release(self, cache: KVCache, is_latest: bool = False) -> None:
         if cache in self._busy:
             self._busy.remove(cache)
         self._idle.append(cache)
-        self._latest = self._latest or cache
+        self._latest = cache if is_latest else self._latest or cache
 
     def trim(self) -> None:
         """Gives up the idle caches that no new sequence is likely to take."""
@@ -92,8 +96,8 @@ class CachePool:
     def adopt(self, saved: Snapshot) -> None:
         """Continues from rows that were computed elsewhere."""
         cache = self._loaded(self.acquire([], most=0), saved, len(saved.tokens))
-        cache.prompt_length, self._latest = len(saved.tokens), cache
-        self.release(cache)
+        cache.prompt_length = len(saved.tokens)
+        self.release(cache, is_latest=True)
 
     def reset(self) -> None:
         """No cache may be busy. One keeps its memory, because getting it again takes longer."""

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,11 +68,13 @@ class Engine:
     def step(self) -> None:
         """One call to the model. A failure ends only the sequences that it belongs to."""
         began = time.perf_counter()
-        ready = self._admission.ready()
-        wanted = self._admission.wanted()
-        shares = self._run(ready) if ready else []
-        # Ctrl-C in this thread must not leave another's sampler half-way through a token.
-        with signals_deferred() if len(wanted) > 1 else nullcontext():
+        # Ctrl-C in this thread must not leave a cache, or another's reply, half-way changed.
+        with signals_deferred():
+            ready = self._admission.ready()
+            wanted = self._admission.wanted()
+            shares, rows = self._schedule(ready) if ready else ([], 0)
+        shares = shares if shares and self._run(shares, rows) else []
+        with signals_deferred():
             self._sample([share for share in shares if share.part.num_logits])
             for share in shares:
                 self._commit(share)
@@ -85,13 +86,17 @@ class Engine:
     def all_logits(self, token_ids: list[int]) -> np.ndarray:
         """Each token's logits, computed afresh."""
         length, logits = len(token_ids), None
-        self._admission.make_room(length)
-        cache = self.caches.acquire(token_ids, most=0)
+        cache = None
         try:
+            with signals_deferred():
+                self._admission.make_room(length)
+                cache = self.caches.acquire(token_ids, most=0)
+                cache.prompt_length = length
             while (start := len(cache.tokens)) < length:
                 step = self._scheduler.schedule([Demand(start, length - start)])
                 chunk = token_ids[start : start + step.counts[0]]
-                cache = self.caches.fitted(cache, start + len(chunk))
+                with signals_deferred():
+                    cache = self.caches.fitted(cache, start + len(chunk))
                 self.executor.run(Call([Part(cache, chunk, len(chunk))], step.rows, length))
                 for row, found in enumerate(self.executor.logits(range(len(chunk)))):
                     logits = np.empty((length, len(found)), "f4") if logits is None else logits
@@ -99,8 +104,8 @@ class Engine:
                 self.executor.commit(cache, 0, chunk)
                 record_copy(cache, "prefill", start)
         finally:
-            cache.prompt_length = length
-            self.caches.release(cache)
+            if cache is not None:
+                self.caches.release(cache)
         assert logits is not None
         if not np.isfinite([logits.min(), logits.max()]).all():
             raise NumericalError
@@ -112,10 +117,12 @@ class Engine:
         if self._phrases and wanted():
             self._phrases()
 
+    @signals_deferred()
     def adopt(self, saved: Snapshot) -> None:
         self._admission.make_room(len(saved.tokens))
         self.caches.adopt(saved)
 
+    @signals_deferred()
     def tidy(self) -> None:
         """Takes back the caches of sequences that their readers have dropped."""
         self._admission.sweep()
@@ -125,24 +132,25 @@ class Engine:
         self.caches.reset()
         self._last_drafter = None
 
-    def _run(self, ready: list[Sequence]) -> list[_Share]:
+    def _run(self, shares: list[_Share], rows: int) -> bool:
+        """Whether it has worked."""
+        sequences, began = [share.sequence for share in shares], time.perf_counter()
+        try:
+            self.executor.run(Call([s.part for s in shares], rows, len(sequences[0].token_ids)))
+        except Exception as error:
+            _blame(sequences, error)
+            return False
+        if len(shares) == 1:
+            self._scheduler.record(rows, sequences[0].num_computed, time.perf_counter() - began)
+        return True
+
+    def _schedule(self, ready: list[Sequence]) -> tuple[list[_Share], int]:
         batch = self._batch(ready)
         try:
-            shares, rows = self._schedule(batch)
-            batch = [share.sequence for share in shares] or batch
-            call = Call([share.part for share in shares], rows, len(batch[0].token_ids))
-            called = time.perf_counter()
-            self.executor.run(call)
-        except Exception as error:
-            for sequence in batch:  # each is tried by itself, to find whose failure it is
-                sequence.runs_alone = True
-            if len(batch) == 1:
-                batch[0].fail(error)
-            return []
-        if len(shares) == 1:
-            start = len(shares[0].part.cache.tokens)
-            self._scheduler.record(rows, start, time.perf_counter() - called)
-        return shares
+            return self._shares(batch)
+        except Exception as error:  # of a grammar, or for want of memory
+            _blame(batch, error)
+            return [], 0
 
     def _batch(self, ready: list[Sequence]) -> list[Sequence]:
         """Those that can share a call with the one that has waited longest."""
@@ -160,7 +168,7 @@ class Engine:
                 free -= len(cache.tokens) if shapes.shares_window else 0
         return batch
 
-    def _schedule(self, batch: list[Sequence]) -> tuple[list[_Share], int]:
+    def _shares(self, batch: list[Sequence]) -> tuple[list[_Share], int]:
         may_guess = self._scheduler.has_spare_rows(len(batch))
         guesses = [self._guesses(each, may_guess) if each.decodes else [] for each in batch]
         demands = [
@@ -170,6 +178,7 @@ class Engine:
                 each.decodes,
                 [chance for _, chance in guessed],
                 each.arrival,
+                each.urgency - each.num_computed,
             )
             for each, guessed in zip(batch, guesses, strict=True)
         ]
@@ -225,3 +234,11 @@ class Engine:
             sequence.report_progress()
         if sequence.has_ended and sequence.drafter:
             self._last_drafter, sequence.drafter = sequence.drafter, None
+
+
+def _blame(sequences: list[Sequence], error: Exception) -> None:
+    """Several are each tried alone, to find whose failure it is."""
+    for sequence in sequences:
+        sequence.runs_alone = True
+    if len(sequences) == 1:
+        sequences[0].fail(error)

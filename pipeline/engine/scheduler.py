@@ -27,6 +27,7 @@ class Demand:
     decodes: bool = False
     chances: Sequence[float] = ()  # of each draft after them, if those before it are right
     arrival: int = 0
+    needed: float = inf  # the tokens until a shorter prompt that waits for this one is done
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,12 @@ class Scheduler:
         decoding = [index for index, demand in enumerate(demands) if demand.decodes]
         prompts = [index for index, demand in enumerate(demands) if not demand.decodes]
         by_age = self._steps % _OLDEST_PROMPT_EVERY == 0
-        prompts.sort(key=lambda i: (0 if by_age else demands[i].known, demands[i].arrival))
+        prompts.sort(
+            key=lambda i: (
+                0 if by_age else min(demands[i].known, demands[i].needed),
+                demands[i].arrival,
+            )
+        )
         prompt_tokens = sum(demands[index].known for index in prompts)
         forced = [index for chance, index in drafts if chance == -1]
 

@@ -47,15 +47,17 @@ class Sequence:
         self.arrival = 0
         self.cache: KVCache | None = None
         self.drafter: Drafter | None = None
+        self.urgency = 0  # its length, or that of a shorter one that waits for it
         self.follows = False  # it waits for rows that another is computing
         self.runs_alone = False  # in its next call, because one that it shared has failed
 
         self.waits_for_reader = False
-        self.on_news: Callable[[], None] | None = None  # called by the thread that steps
+        self.listeners: set[Callable[[], None]] = set()  # called by the thread that steps
         self.unread: deque[Piece] = deque()
         self.reply: Reply | None = None
-        self.error: Exception | None = None
-        self._take_forced()
+        self.error: BaseException | None = None
+        if self._skips_forced and len(self.forced()) < self.tokens_allowed:  # or nothing is cached
+            self._take_forced()
 
     @property
     def is_finished(self) -> bool:
@@ -94,7 +96,7 @@ class Sequence:
     def close(self) -> None:
         self._closed = True
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         self.error = self.error or error
         self.tell()
 
@@ -114,7 +116,7 @@ class Sequence:
         try:
             if self._on_progress:
                 self._on_progress(self.num_computed - self._prefill.start, len(self._prefill))
-        except Exception as error:
+        except BaseException as error:  # it may be on another request's thread
             self.fail(error)
         self.check_cancel()
 
@@ -157,8 +159,8 @@ class Sequence:
             self.drafter.append(token)
 
     def tell(self) -> None:
-        if self.on_news:
-            self.on_news()
+        for listener in tuple(self.listeners):
+            listener()
 
     @property
     def _has_stopped(self) -> bool:

@@ -6,7 +6,7 @@ from pipeline.cli import printable
 from tests.chat.commands import run
 
 LINES = ['"Hello\u2028 there"', "", '{"id": 7, "prompt": "The fox"}', '[{"role": "usr"}]']
-LINES += ['{"messages": [{"role": "user", "content": "Paris"}], "text": "kept"}']
+LINES += ['{"messages": [{"role": "user", "content": "Paris"}], "error": "kept"}']
 
 
 def records(text):
@@ -22,7 +22,7 @@ def test_a_file_is_answered_in_order_and_resumed_where_it_was_cut(model, expecte
     assert [record["line"] for record in found] == [1, 3, 4, 5]
     for record, question in [(first, "Hello\u2028 there"), (second, "The fox"), (last, "Paris")]:
         assert printable(record["text"]) == expected(question, system="Be brief.")
-    assert (second["id"], last["input_text"], "role" in bad["error"]) == (7, "kept", True)
+    assert (second["id"], last["input_error"], "role" in bad["error"]) == (7, "kept", True)
 
     marked = whole.replace('"line": 1,', '"line": -1,')
     output.write_text(marked[: marked.index("\n") + 30], "utf-8")
@@ -30,6 +30,9 @@ def test_a_file_is_answered_in_order_and_resumed_where_it_was_cut(model, expecte
         "already answers 1 of the 4" in run(model, "--batch", batch, "--system", "Be brief.").stderr
     )
     assert output.read_text("utf-8") == marked
+    assert (
+        run(model, "--batch", batch, "--system", "Be brief.").returncode == 1
+    )  # for the kept error
     assert "other than replies" in run(model, "--batch", batch, "--system", "Be long.").stderr
     assert output.read_text("utf-8") == marked
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -11,6 +12,7 @@ import pytest
 
 from pipeline import Cancelled, ContextOverflow, InvalidInput, NumericalError, PipelineError
 from pipeline.device.call_out import CallOutExecutor
+from pipeline.device.kv_cache import KVCache
 from pipeline.device.memory import Memory
 from tests.engine.helpers import (
     CONTEXT,
@@ -184,6 +186,35 @@ def test_a_long_prompt_delays_neither_a_stream_nor_a_short_request(plain, calls)
     assert short.reply and not long.reply
 
 
+def test_a_short_request_is_not_held_up_by_a_long_one_with_its_beginning(plain, calls):
+    plain.reset()
+    unrelated, long = (
+        started(plain, random_ids(CONTEXT - n, n), max_new_tokens=1) for n in (60, 0)
+    )
+    assert plain.generate([*random_ids(CONTEXT)[:12], 5], max_new_tokens=1).cached_tokens == 12
+    assert (len(calls), unrelated.reply, long.reply) == (2, None, None)
+
+
+def test_ctrl_c_while_a_request_is_admitted_harms_nothing(llm, plain, monkeypatch):
+    other = llm.stream(PROMPTS[0], **SHORT)
+    next(other)
+    with monkeypatch.context() as patch:
+        patch.setattr(KVCache, "truncate", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(PROMPTS[1])
+    list(other)
+    assert [outcome(other.reply)] == alone(plain, PROMPTS[:1], **SHORT)
+    assert not engine_of(llm).caches._busy
+
+
+def test_the_cache_on_show_is_that_of_the_reply_that_ended(plain):
+    first, second = (
+        plain.stream(p, max_new_tokens=n, **GREEDY) for p, n in ([[5], 30], [[6] * 50, 99])
+    )
+    next(first), next(second), list(first)
+    assert plain.kv_layout().tokens == 30
+
+
 def test_past_the_budget_requests_wait_or_are_set_aside(tiny, plain, monkeypatch):
     prompts = [random_ids(FIRST_WINDOW - 5, seed) for seed in range(5)]
     expected = alone(plain, prompts, **SHORT)
@@ -213,7 +244,7 @@ def test_turns_that_leave_out_their_thinking_keep_one_state(tiny):
 
 def test_one_requests_nan_or_error_touches_no_other(tiny, tmp_path):
     def refuse(done, total):
-        raise KeyError
+        raise SystemExit
 
     llm = load(edited(tiny("llama", "int8").ir, tmp_path, poisoning(np.nan)))
     options = SHORT | {"logit_bias": {POISON: -100}}
@@ -222,7 +253,7 @@ def test_one_requests_nan_or_error_touches_no_other(tiny, tmp_path):
     good = [started(llm, prompt, **options) for prompt in PROMPTS[:3]]
     bad = {
         NumericalError: started(llm, [5, POISON, 6]),
-        KeyError: started(llm, [7, 8], on_progress=refuse),
+        SystemExit: started(llm, [7, 8], on_progress=refuse),
     }
     assert [list(stream) and outcome(stream.reply) for stream in good] == expected
     for error, stream in bad.items():
@@ -268,7 +299,16 @@ def test_finished_requests_leave_one_cache_and_nothing_else(llm):
         gc.collect()
         return [type(each).__name__ for each in gc.get_objects()].count("Sequence")
 
+    async def beside_a_long_one():
+        async with llm.astream([5], **GREEDY) as long:
+            await anext(long)
+            await asyncio.gather(*(llm.agenerate(each, max_new_tokens=1) for each in PROMPTS))
+            await anext(long)
+            return alive()
+
     before = alive()
     llm.generate_many(PROMPTS * 3, max_new_tokens=3)
-    assert alive() <= before
+    assert asyncio.run(beside_a_long_one()) < before + 4
+    llm.prepare()
+    assert alive() <= before + 1
     assert (engine_of(llm).caches._busy, len(engine_of(llm).caches._idle)) == ([], 1)

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import openvino as ov
@@ -112,6 +113,7 @@ def test_both_copy_back_ends_give_the_same_reply(tiny, llm, monkeypatch):
 def test_the_disk_cache_is_hit_unless_something_changed(tiny, plain, tmp_path, caplog):
     folder, ir = tmp_path / "mon caché", shutil.copytree(tiny("llama").ir, tmp_path / "modèle 1")
     expected = outcome(cold(plain, [5, 6], **SHORT))
+    time.sleep(0.1)  # a file that has only just been written is known by another key
 
     def run():
         caplog.clear()

@@ -77,7 +77,7 @@ def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, name):
 def test_a_cpu_whose_vnni_kernels_take_no_zero_points(irs, name, monkeypatch):
     usual, exact = load(irs[name]), plain_logits(irs[name], IDS)
     monkeypatch.setattr(GraphForm, "has_vnni", lambda _, weights: weights.symmetric)
-    monkeypatch.setattr("pipeline.graph.static.digest", lambda _: "graphs of its own")
+    monkeypatch.setattr("pipeline.store.Store.code_hash", lambda *_: "graphs of its own")
     llm = load(irs[name])
     assert (
         np.std(llm.logits(IDS) - exact) < 1.5 * np.std(usual.logits(IDS) - exact) + TOLERANCE / 10

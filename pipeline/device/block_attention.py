@@ -81,7 +81,13 @@ class _Request:
         for port, array in zip([*ports, *model.outputs], arrays, strict=False):
             tensor = ov.Tensor(array.reshape(port.shape), shared_memory=True)
             self.request.set_tensor(port, tensor)
-        self.mask_port = len(model.inputs) - 1
+        self._mask_port, self._mask = len(model.inputs) - 1, None
+
+    def run(self, blocks: dict[int, ov.Tensor], mask: ov.Tensor | None) -> None:
+        if mask is not self._mask:  # a single sequence has the same one in every layer
+            self.request.set_input_tensor(self._mask_port, mask)
+            self._mask = mask
+        infer(self.request, blocks)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Plan:
     count: int
     query: np.ndarray
     # Each with what ``LayerCache.inputs`` takes, and with its mask if it has one.
-    calls: list[tuple[ov.InferRequest, tuple[int, int, bool], dict[int, ov.Tensor]]]
+    calls: list[tuple[_Request, tuple[int, int, bool], ov.Tensor | None]]
     accumulator: np.ndarray
     total: np.ndarray | None  # None if the last call divides by it
 
@@ -181,7 +187,7 @@ class BlockAttention:
     ) -> Plan:
         calls, count = [], len(positions)
         for index, (block, shape) in enumerate(shapes.items()):
-            request, mask = self._request(shape, index), {}
+            request, mask = self._request(shape, index), None
             if shape.masked:
                 # Spare rows keep whatever query they had, and see what the last real one does.
                 padded = positions[np.minimum(np.arange(shape.rows), count - 1)]
@@ -191,10 +197,8 @@ class BlockAttention:
                 scores = np.multiply(
                     ~by_block, np.float32(self._graphs.form.masked_score), order="C"
                 )
-                mask[request.mask_port] = ov.Tensor(scores, shared_memory=True)
-            calls.append(
-                (request.request, (block % ring, shape.blocks, shape.kernel == "dot"), mask)
-            )
+                mask = ov.Tensor(scores, shared_memory=True)
+            calls.append((request, (block % ring, shape.blocks, shape.kernel == "dot"), mask))
         workspace = self._workspace(shape.rows)
         accumulator, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
         return Plan(
@@ -271,7 +275,7 @@ def attend(plan: Plan, cache: LayerCache, query: np.ndarray, out: np.ndarray) ->
     """``query`` and ``out`` are ``[heads, plan.count, size]``."""
     plan.query[...] = query
     for request, run, mask in plan.calls:
-        infer(request, cache.inputs(*run) | mask)
+        request.run(cache.inputs(*run), mask)
     if plan.total is None:
         out[...] = plan.accumulator
     else:

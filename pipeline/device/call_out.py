@@ -197,7 +197,8 @@ class CallOutExecutor(Executor):
         attended = output.data.reshape(call.rows, len(query), -1)
         # No later layer reads the last one's result, so only rows with logits need it.
         is_last = index == len(self._attention) - 1
-        attended[0 if is_last else call.spans[-1].stop :] = 0
+        if (unused := 0 if is_last else call.spans[-1].stop) < call.rows:
+            attended[unused:] = 0
         out = attended.swapaxes(0, 1)
         for part, span in zip(call.parts, call.spans, strict=True):
             layer, start = part.cache.layers[index], len(part.cache.tokens)

@@ -21,7 +21,9 @@ class Rows:
     prefill: tuple[int, ...]
     # The rows at which the arithmetic takes as long as reading the weights does.
     balance: float
-    drafting_decode: int | None = None  # in place of ``decode``, with speculation
+    # With speculation, one of these applies: a wider decode graph, or one more for drafts.
+    drafting_decode: int | None = None
+    drafts: int | None = None
     head: int = 1
 
 

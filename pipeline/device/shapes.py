@@ -37,6 +37,7 @@ def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memo
     decode_rows, prefill_rows = defaults.decode, defaults.prefill
     if config.speculate:
         decode_rows = defaults.drafting_decode or decode_rows
+        prefill_rows = (defaults.drafts, *prefill_rows) if defaults.drafts else prefill_rows
     decode_rows = config.decode_rows or decode_rows
     prefill_rows = (config.prefill_rows,) if config.prefill_rows else prefill_rows
     limit = context_limit(graphs, profile, memory, config.max_context, max(prefill_rows))

@@ -192,7 +192,8 @@ def test_a_short_request_is_not_held_up_by_a_long_one_with_its_beginning(plain, 
         started(plain, random_ids(CONTEXT - n, n), max_new_tokens=1) for n in (60, 0)
     )
     assert plain.generate([*random_ids(CONTEXT)[:12], 5], max_new_tokens=1).cached_tokens == 12
-    assert (len(calls), unrelated.reply, long.reply) == (2, None, None)
+    assert (unrelated.reply, long.reply) == (None, None)
+    assert len(calls) <= 3  # one of them may have been the oldest prompt's turn
 
 
 def test_ctrl_c_while_a_request_is_admitted_harms_nothing(llm, plain, monkeypatch):

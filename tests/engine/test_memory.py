@@ -9,6 +9,9 @@ import pytest
 
 from pipeline.device.cpu import cpu_profile
 from pipeline.device.memory import mapped_zeros, release_heap
+from pipeline.sources import obtain
+from pipeline.store import Store
+from pipeline.text.tokenizer import Tokenizer
 from tests.engine.helpers import load
 from tests.support.recipes import PROJECT
 
@@ -36,6 +39,8 @@ print(running - before, used() - before)
 def test_the_weights_are_held_once_and_given_back(tiny, weights):
     small, heavy = tiny("llama", weights).ir, tiny("llama", weights, **HEAVY).ir
     size = (heavy / "openvino_model.bin").stat().st_size
+    for folder in (small, heavy):  # checking one loads a library, which is not what is measured
+        Tokenizer(obtain(folder, weights=None, int4_groups=(), store=Store()), Store())
 
     def measured(decode_rows):
         command = [sys.executable, "-c", MEASURED, small, heavy, str(decode_rows)]

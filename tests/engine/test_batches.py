@@ -274,6 +274,7 @@ def test_coroutines_share_steps_and_stop_when_they_are_cancelled(llm, plain, cal
         cancelled = asyncio.create_task(llm.agenerate([6], **GREEDY))
         await asyncio.sleep(0.01)
         cancelled.cancel()
+        calls.clear()
         whole = (llm.agenerate(prompt, **SHORT) for prompt in PROMPTS[6:])
         return await asyncio.gather(*map(pieces, PROMPTS[:6]), *whole)
 

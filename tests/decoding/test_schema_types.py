@@ -83,6 +83,7 @@ def check(model, schema, good, bad):
         (dict[ipaddress.IPv4Address, int], '{"10.0.0.255": 1}', '{"10.0.0.256": 1}'),
         (dict[pydantic.AnyUrl, int], '{"https://example.com/a": 1}', '{"a": 1}'),
         (set[str] | list[int], "[1, 1]", '["a", "a"]'),
+        (set[int] | list[int], "[1, 1]", "1"),
         (set[int] | tuple[str, str], '["a", "a"]', "[1, 1]"),
         (Pet, '{"kind": "cat", "fur": "long"}', '{"kind": "cat"}'),
         (set[str], '["a", "b"]', '["a", "a"]'),

@@ -118,7 +118,8 @@ class AsyncStream(_Reader):
             if not self._started:
                 self._started = True
                 self._driver.start(sequence)
-            self._driver.step_in_background(sequence)
+            if not sequence.is_finished:
+                self._driver.step_in_background(sequence)
             while not (sequence.is_finished if only_the_end else self._has_news()):
                 await news.wait()
                 news.clear()

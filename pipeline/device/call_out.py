@@ -20,7 +20,7 @@ from pipeline.device.exactness import TRIAL_ROWS, exact_shapes
 from pipeline.device.executor import Call, Executor, explaining, fill_rows
 from pipeline.device.kv_cache import BLOCK_SIZE, KVCache, num_blocks
 from pipeline.device.memory import Memory, release_heap
-from pipeline.device.profile import Profile, Role
+from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Attend, Buffers, Stage
 from pipeline.errors import NumericalError
@@ -242,8 +242,7 @@ class CallOutExecutor(Executor):
 
     def _compile(self, part: range | str) -> Stage:
         stage = Stage(self.graphs, self._weights)
-        role: Role = "head" if part == HEAD else "decode"
-        properties = self.profile.properties(role, self.graphs.geometry)
+        properties = self.profile.properties("decode", self.graphs.geometry)
         if isinstance(part, str):
             row_counts = sorted({1, self.shapes.head_rows})
             stage.compile(stage.read(part), row_counts, properties, self._row_buffers)

@@ -26,7 +26,7 @@ _WIDTH_KEYS = (
 )
 
 
-WeightFormat = tuple[str, int | None]  # the type and, for int4, the size of a group
+ExportFormat = tuple[str, int | None]  # the type and, for int4, the size of a group
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Checkpoint:
             origin, hash_of(folder, store, ignored), size // (2 if is_half else 4), _widths(config)
         )
 
-    def choose_format(self, weights: str | None, int4_groups: tuple[int, ...]) -> WeightFormat:
+    def choose_format(self, weights: str | None, int4_groups: tuple[int, ...]) -> ExportFormat:
         weights = weights or ("int4" if self.parameters >= INT4_FROM_PARAMETERS else "int8")
         if weights != "int4":
             return weights, None

@@ -12,7 +12,7 @@ from typing import Any
 
 from pipeline.errors import MissingExtra, PipelineError, StorageError, UnsupportedModel
 from pipeline.sources import child, files, hub
-from pipeline.sources.checkpoint import Checkpoint, WeightFormat, hash_of
+from pipeline.sources.checkpoint import Checkpoint, ExportFormat, hash_of
 from pipeline.store import Store
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def check_exportable(name: str, config: dict[str, Any]) -> None:
 
 
 def export(
-    name: str, folder: Path, checkpoint: Checkpoint, weight_format: WeightFormat, store: Store
+    name: str, folder: Path, checkpoint: Checkpoint, weight_format: ExportFormat, store: Store
 ) -> tuple[Path, bool]:
     """The export's folder, and whether it has just been made."""
     key, label = _key(checkpoint, weight_format), _label(name, weight_format)
@@ -116,11 +116,11 @@ def _upgrade(
     return upgraded
 
 
-def _key(checkpoint: Checkpoint, weight_format: WeightFormat, version: int = _FORMAT) -> object:
+def _key(checkpoint: Checkpoint, weight_format: ExportFormat, version: int = _FORMAT) -> object:
     return [version, checkpoint.content_hash, weight_format]
 
 
-def _label(name: str, weight_format: WeightFormat) -> str:
+def _label(name: str, weight_format: ExportFormat) -> str:
     weights, group = weight_format
     return f"{name}, {weights}" + (f" in groups of {group}" if group else "")
 

@@ -12,6 +12,7 @@ from pipeline.errors import InvalidInput
 CacheType = Literal["fp16", "int8"]
 Properties = Mapping[str, Any]
 SelfCheck = bool | Literal["again"]  # "again": whatever was found before
+Draft = str | Path | Literal[False] | None  # False: neither a draft model nor a head
 
 CACHE_TYPES = get_args(CacheType)
 
@@ -46,6 +47,7 @@ class Config:
     properties: Properties | None = None
     self_check: SelfCheck = True
     spare_cache_mb: int | None = 0
+    draft: Draft = None
 
     def __post_init__(self) -> None:
         check_environment()
@@ -65,6 +67,13 @@ class Config:
                     f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
                 )
             object.__setattr__(self, name, int(value))  # numpy's cannot be part of a cache key
+        if not (self.draft is None or self.draft is False):
+            if not isinstance(self.draft, str | Path) or self.draft == "":
+                raise InvalidInput(
+                    f"draft must be a model, a draft head, None or False, not {self.draft!r}."
+                )
+            if not self.speculate:
+                raise InvalidInput("A draft is of no use without speculation. Drop one of the two.")
         names = {} if self.properties is None else self.properties
         if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names):
             raise InvalidInput("properties must map OpenVINO property names to their values.")

@@ -6,6 +6,7 @@ model call. A run is added to those that the JSON file already holds.
 
 parts:
   workloads    open chat, writing code, editing text, questions about a document
+  unguessable  ours beside ours-plain, on text that is sampled at a very high temperature
   lengths      first token and time per token for prompts of --lengths tokens
   follow-up    first token of a short turn after 900 tokens
   turns        a chat of --turns turns
@@ -44,6 +45,7 @@ log = logging.getLogger("pipeline.bench")
 
 SHARING_PROCESSES = {
     "workloads": speed.workloads,
+    "unguessable": speed.unguessable,
     "lengths": speed.lengths,
     "follow-up": speed.follow_up,
     "turns": speed.turns,
@@ -80,6 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("what to run").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
     add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
+    add("--draft", metavar="MODEL", help="a smaller checkpoint, for ours and the -draft engines")
     add("--device", choices=("CPU", "NPU"), default="CPU", help="for ours and genai-static")
     add("--parts", nargs="+", choices=[*PARTS, "all"], metavar="PART", help="listed above, or all")
     add("--engines", nargs="+", choices=ENGINES, metavar="NAME", help=", ".join(ENGINES))
@@ -132,6 +135,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--long-turns", 500, "turns of the long chat"),
         ("--long-context", 512, "max_context in the long chat"),
         ("--lookup-tokens", 3, "length of a draft in the peers' prompt lookup"),
+        ("--draft-tokens", 3, "length of a draft from the peers' draft model"),
     ):
         add(flag, type=count, default=default, metavar="N", help=f"{meaning} (default: {default})")
 

@@ -183,14 +183,16 @@ def test_macos_is_measured_without_proc_or_affinity(scripts, monkeypatch):
     assert scripts.worker.memory_mb()["peak_mb"] == 7
 
 
-@pytest.mark.parametrize("lookup_tokens", [0, 3])
-def test_llama_cpp_runs_the_same_model(scripts, tiny, lookup_tokens):
+@pytest.mark.parametrize("drafts", ["none", "lookup", "model"])
+def test_llama_cpp_runs_the_same_model(scripts, tiny, drafts):
     pytest.importorskip("llama_cpp")
     from llm_bench.gguf_file import gguf_of
 
     checkpoint = tiny("llama", rope_scaling=None).checkpoint
     options = {"threads": 1, "context": 256, "end_ids": [], "flash_attention": False}
-    options |= {"model": str(gguf_of(checkpoint, "fp16", Store())), "lookup_tokens": lookup_tokens}
+    options |= {"model": str(gguf_of(checkpoint, "fp16", Store()))}
+    options |= {"draft_tokens": 0 if drafts == "none" else 3}
+    options |= {"draft": options["model"]} if drafts == "model" else {}
     prompt = list(range(10, 200))
     with scripts.process.Worker(scripts.process.Spec("llama.cpp", "llama", 1, options)) as worker:
         worker.generate(scripts.timing.Request([*prompt[:50], 3, 4], 2))

@@ -16,12 +16,14 @@ from pipeline.api.identity import identity_of
 from pipeline.api.layout import KVLayout, layout_of
 from pipeline.api.many import check_prompts, counting, replies_to
 from pipeline.api.stream import AsyncStream, Stream
-from pipeline.config import CacheType, Config, Properties, SelfCheck
+from pipeline.config import CacheType, Config, Draft, Properties, SelfCheck
 from pipeline.decoding.options import Keywords, Options
-from pipeline.decoding.phrases import Phrases
 from pipeline.decoding.request import Prompt, Requests
 from pipeline.device.devices import open_model
 from pipeline.device.memory import release_heap
+from pipeline.drafting.choice import Choice
+from pipeline.drafting.drafter import Sources
+from pipeline.drafting.phrases import Phrases
 from pipeline.engine.loop import Engine
 from pipeline.engine.sequence import Progress, Sequence
 from pipeline.errors import ContextOverflow, InvalidInput
@@ -49,6 +51,7 @@ class StaticLLMPipeline:
         *,
         self_check: SelfCheck = True,
         spare_cache_mb: int = 0,
+        draft: Draft = None,
     ) -> None:
         config = Config(
             model=model,
@@ -63,6 +66,7 @@ class StaticLLMPipeline:
             properties=properties,
             self_check=self_check,
             spare_cache_mb=spare_cache_mb,
+            draft=draft,
         )
         self._store = store = Store(config.cache_dir)
         opened = open_model(config, store)
@@ -72,13 +76,18 @@ class StaticLLMPipeline:
         phrases = cache(partial(Phrases.of, self._files.name, self._tokenizer, store))
         self._speculate = config.speculate
         spare_bytes = (config.spare_cache_mb or 0) << 20
-        self._driver = Driver(Engine(executor, spare_bytes, phrases if config.speculate else None))
+        choice = Choice(config, store, self._files, self._tokenizer, executor)
+        predictor = choice.predictor()
+        sources = Sources(phrases, predictor) if config.speculate else None
+        self._driver = Driver(Engine(executor, spare_bytes, sources))
 
         self.name = self._files.name
         self.device = executor.profile.label
         self.device_reason = opened.reason  # why "auto" chose the CPU
         self.npu_failed = opened.npu_failed
         self.device_check = opened.verdict  # what the NPU's self-check measured
+        self.draft = predictor.description if predictor else None
+        self.suggested_draft = None if predictor else choice.missing_sibling()
         self.max_context = executor.shapes.max_context
         self.vocabulary_size = self._tokenizer.size
         self.has_chat_template = self._requests.has_chat_template

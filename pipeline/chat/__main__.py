@@ -45,6 +45,11 @@ def main() -> int | None:
         if question is None:
             from pipeline.chat.terminal import Terminal  # its line editor is slow to import
 
+            if llm.suggested_draft:
+                display.note(
+                    f"For faster replies, start once with --draft {llm.suggested_draft}. "
+                    "From then on it is used where it pays."
+                )
             Terminal(session, display).run(documents)
         elif question.strip():
             session.ask(*documents, question)

@@ -24,7 +24,7 @@ _NUMBERS = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m pipeline.chat",
+        prog="static-llm chat",
         description="Chat with a language model. With --prompt or piped input, write one reply "
         "to standard output and exit.",
     )

@@ -98,6 +98,7 @@ class Session:
         used = self._count(self._chat) if self._chat.history else 0
         lines = [
             f"Model:   {llm.name} on {llm.device}, KV copies: {kvcopy.backend()}",
+            *([f"Drafts:  from {llm.draft}"] if llm.draft else []),
             f"Context: {used:,} of {llm.max_context:,} tokens, "
             + _counted(len(self._chat.turn_starts), "turn"),
         ]

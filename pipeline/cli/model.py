@@ -1,6 +1,7 @@
 """The pipeline's constructor as command-line arguments."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from pipeline import StaticLLMPipeline
@@ -15,21 +16,33 @@ _CONSTRUCTOR_OPTIONS = (
     "prefill_rows",
     "decode_rows",
     "speculate",
+    "draft",
     "kv",
     "cache_dir",
     "self_check",
 )
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Those that say which model. Returns the function that adds more to their group."""
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
         default=DEFAULT_MODEL,
         help="a Hub id, or a folder with a checkpoint or an OpenVINO IR (default: %(default)s)",
     )
-    add("--device", default="auto", help="auto, NPU or CPU (default: %(default)s)")
     add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
+    add(
+        "--cache-dir",
+        metavar="FOLDER",
+        help="for exports and compiled models (default: $PIPELINE_CACHE, else the user's cache)",
+    )
+    return add
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = add_source_arguments(parser)
+    add("--device", default="auto", help="auto, NPU or CPU (default: %(default)s)")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--prefill-rows", type=int, metavar="N", help="tokens per prefill call")
     add("--decode-rows", type=int, metavar="N", help="tokens per decode call")
@@ -39,12 +52,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="check drafted tokens along with each real one (default: on)",
     )
-    add("--kv", choices=CACHE_TYPES, default="fp16", help="KV cache type (default: fp16)")
     add(
-        "--cache-dir",
-        metavar="FOLDER",
-        help="for exports and compiled models (default: $PIPELINE_CACHE, else the user's cache)",
+        "--draft",
+        metavar="MODEL",
+        help="a smaller model with the same vocabulary, or a draft head (default: best on disk)",
     )
+    add("--no-draft", dest="draft", action="store_const", const=False, help="use neither")
+    add("--kv", choices=CACHE_TYPES, default="fp16", help="KV cache type (default: fp16)")
     add(
         "--property",
         "--properties",

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from pipeline.decoding.options import Options
 from pipeline.decoding.penalties import Penalties
-from pipeline.decoding.scores import Floats, Scores
+from pipeline.decoding.scores import Floats, Noise, Scores
 from pipeline.errors import InvalidInput, NumericalError
 from pipeline.text.grammar import Grammar
+
+_RIVALS_WITHIN = 8  # of the best score
 
 
 class Sampler:
@@ -39,7 +42,8 @@ class Sampler:
             1 if options.top_p is None else options.top_p,
             options.min_p or 0,
         )
-        self._seeds = random.Random(None if options.seed is None else options.seed % 2**64)
+        self._random = random.Random(None if options.seed is None else options.seed % 2**64)
+        self._seeds: deque[int] = deque()  # one for each coming token, however it is chosen
         self._penalties = Penalties(options, prompt_ids, vocabulary_size)
         self._scores = Scores(vocabulary_size)
         self._grammar = grammar
@@ -58,14 +62,49 @@ class Sampler:
             raise NumericalError
         if self.forced():
             return self.pick_forced()
-        return self._take(self._choose(logits, best, self._seeds.getrandbits(64)))
+        return self._take(self._choose(logits, best))
 
     def pick_forced(self) -> int:
         """The first of ``forced()``, which needs no logits."""
-        self._seeds.getrandbits(64)  # one per token, however the token is chosen
         return self._take(self.forced()[0])
 
+    def guess(self, logits: Floats, token_ids: np.ndarray | None, ahead: int) -> tuple[int, float]:
+        """What ``pick`` would make of a drafter's logits, ``ahead`` tokens after the next one.
+
+        They are those of ``token_ids``, or of all tokens. The second result says how far the token
+        leads, from 0 to 1.
+        """
+        scores = self._scores.values
+        if not math.isfinite(logits.sum()):
+            raise NumericalError
+        if token_ids is None:
+            np.copyto(scores, logits[: len(scores)])
+        else:
+            known = token_ids.searchsorted(len(scores))
+            scores.fill(-np.inf)
+            scores[token_ids[:known]] = logits[:known]
+        self._penalties.apply(scores)
+        if not math.isfinite(scores[token := int(scores.argmax())]):
+            raise NumericalError
+        rivals = np.flatnonzero(scores >= scores[token] - _RIVALS_WITHIN)
+        sums = scores[rivals] - scores[token]
+        if self._temperature:
+            noise = self._noise(ahead)
+            token = self._scores.draw(noise, self._temperature, *self._filters)
+            sums = sums + self._temperature * noise.of(rivals)
+        weights = np.exp(sums - sums.max())
+        return token, float(weights[rivals == token].sum() / weights.sum())
+
+    def _seed(self, ahead: int) -> int:
+        while len(self._seeds) <= ahead:
+            self._seeds.append(self._random.getrandbits(64))
+        return self._seeds[ahead]
+
+    def _noise(self, ahead: int) -> Noise:
+        return Noise(self._seed(ahead), len(self._scores.values))
+
     def _take(self, token: int) -> int:
+        self._seeds.remove(self._seed(0))
         self._penalties.record(token)
         self.finished = token in self.end_ids
         if self._grammar and not self.finished:
@@ -73,7 +112,7 @@ class Sampler:
             self.finished = self._grammar.complete
         return token
 
-    def _choose(self, logits: Floats, best: int, seed: int) -> int:
+    def _choose(self, logits: Floats, best: int) -> int:
         scores, greedy = self._scores.values, not self._temperature
         if greedy and not self._penalties and self._allows(best):
             return best
@@ -85,7 +124,7 @@ class Sampler:
             np.copyto(scores, -np.inf, where=self._grammar.forbidden())
         if greedy:
             return int(scores.argmax())
-        return self._scores.draw(seed, self._temperature, *self._filters)
+        return self._scores.draw(self._noise(0), self._temperature, *self._filters)
 
     def _allows(self, token: int) -> bool:
         return not self._grammar or self._grammar.allows(token)

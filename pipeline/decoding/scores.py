@@ -2,9 +2,13 @@
 
 The scores are viewed as a grid of 32 rows. One pass finds each column's peak, and the peaks
 bound everything else: which tokens can be among the best, and how much a column can weigh.
+
+A draw gives each token Gumbel noise, and takes the best sum of score and noise. With the same
+noise, two distributions that are alike mostly give the same token, which a drafter relies on.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +16,19 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 _ROWS = 32
-_PROPOSALS = 96  # each is accepted with a chance of at least 1 / _ROWS
+_LUCKY = np.uint32(2**32 // 64)  # bits below this are noise enough to lift a poor score
 _LOWEST = np.finfo(np.float32).min
 _COLDEST = 1e-12  # as good as greedy, and safe to divide by in float32
+
+
+class Noise:
+    """One draw's noise. It is random bits until a token's share is asked for."""
+
+    def __init__(self, seed: int, size: int) -> None:
+        self.bits = np.random.PCG64(seed).random_raw(-(-size // 2)).view(np.uint32)[:size]
+
+    def of(self, ids: NDArray[np.intp]) -> NDArray[np.float64]:
+        return _gumbel(self.bits[ids])
 
 
 class Scores:
@@ -38,64 +52,45 @@ class Scores:
         top = self.values.max()
         return float(top) + math.log(_weights(self._grid, top, 1.0, self._scratch).sum())
 
-    def draw(self, seed: int, temperature: float, top_k: int, top_p: float, min_p: float) -> int:
+    def draw(self, noise: Noise, temperature: float, top_k: int, top_p: float, min_p: float) -> int:
         """A token from the softmax, after the filters in the order of their arguments.
 
         A filter keeps or drops tokens of equal score together.
         """
-        temperature = max(temperature, _COLDEST)
-        if 0 < top_k < len(self.values):
-            return self._draw_among(self.best(top_k), seed, temperature, top_p, min_p)
-        random = _generator(seed)
-        peaks = self._grid.max(axis=0)
-        top = peaks.max()
-        heights = _weights(peaks, top, temperature)
+        temperature, values = max(temperature, _COLDEST), self.values
+        if 0 < top_k < len(values):
+            return self._draw_among(self.best(top_k), noise, temperature, top_p, min_p)
+        best = values.argmax()
+        top, to_beat = values[best], _gumbel(noise.bits[best])
         floor = np.float32(top + temperature * math.log(min_p)) if min_p else _LOWEST
-        while True:
-            token = self._draw_above(floor, peaks, heights, random, temperature)
-            score = self.values[token]
-            if score == top or top_p == 1:
-                return token
-            if self._in_nucleus(score, peaks, heights, temperature, top_p):
-                return token
-            floor = np.nextafter(score, top)  # whatever scores no better is outside too
+        # To beat the best score, a token needs a score near it or much luck.
+        near = min(np.float32(top + temperature * (to_beat - _gumbel(_LUCKY))), top)
+        ids = np.flatnonzero((values >= near) | (noise.bits < _LUCKY))
+        sums = (values[ids].astype(np.float64) - top) / temperature + noise.of(ids)
+        ahead = sums > to_beat
+        for token in ids[ahead][np.argsort(-sums[ahead], kind="stable")]:
+            if (score := values[token]) >= floor:
+                if score == top or top_p == 1 or self._in_nucleus(score, temperature, top_p):
+                    return int(token)
+                floor = np.nextafter(score, top)  # whatever scores no better is outside too
+        return int(best)
 
     def _draw_among(
-        self, ranked: NDArray[np.intp], seed: int, temperature: float, top_p: float, min_p: float
+        self, ranked: NDArray[np.intp], noise: Noise, temperature: float, top_p: float, min_p: float
     ) -> int:
         scores = self.values[ranked]
         weights = _weights(scores, scores[0], temperature)
         ends = weights.cumsum(dtype=np.float64)
         last = ends.searchsorted(top_p * ends[-1])
         kept = np.count_nonzero((scores >= scores[last]) & (weights >= min_p))
-        if kept == 1:  # common, and seeding a generator is slow
-            return int(ranked[0])
-        return int(ranked[ends.searchsorted(_generator(seed).random() * ends[kept - 1], "right")])
+        sums = (scores[:kept] - scores[0]) / temperature + noise.of(ranked[:kept])
+        return int(ranked[sums.argmax()])
 
-    def _draw_above(
-        self,
-        floor: np.float32,
-        peaks: Floats,
-        heights: Floats,
-        random: "np.random.Generator",
-        temperature: float,
-    ) -> int:
-        """Rejection sampling: propose a column by its peak's weight, then any row of it."""
-        ends = np.cumsum(heights * (peaks >= floor), dtype=np.float64)
-        while True:
-            across, down, luck = random.random((3, _PROPOSALS))
-            columns = ends.searchsorted(across * ends[-1], "right")
-            tokens = (down * _ROWS).astype(np.intp) * len(peaks) + columns
-            scores = self._grid.take(tokens)
-            accepted = (scores >= floor) & (luck < _weights(scores, peaks[columns], temperature))
-            if accepted.any():
-                return int(tokens[accepted.argmax()])
-
-    def _in_nucleus(
-        self, score: np.float32, peaks: Floats, heights: Floats, temperature: float, top_p: float
-    ) -> bool:
+    def _in_nucleus(self, score: np.float32, temperature: float, top_p: float) -> bool:
         """Whether the better tokens together have a probability below ``top_p``."""
+        peaks = self._grid.max(axis=0)
         top = peaks.max()
+        heights = _weights(peaks, top, temperature)
         columns = np.flatnonzero(peaks > score)
         if len(columns) <= len(peaks) // 4:
             # These columns hold every better token. Bounds on the others nearly always decide.
@@ -113,8 +108,9 @@ class Scores:
         return bool(weights.sum() < top_p * total)
 
 
-def _generator(seed: int) -> "np.random.Generator":
-    return np.random.Generator(np.random.PCG64(seed))
+def _gumbel(bits: Any) -> Any:
+    """Low bits give high noise."""
+    return -np.log(-np.log1p((bits + 0.5) / -(2.0**32)))
 
 
 def _weights(

@@ -12,16 +12,19 @@ import openvino as ov
 from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
+from pipeline.device.shapes import cheapest_rows
 from pipeline.device.stages import infer
 from pipeline.graph.rounding import rounding_model
 from pipeline.graph.spans import LEAST_EXPONENT, Kernel, SpanShape, span_model
 from pipeline.graph.static import Graphs
 
-_MOST_ROWS = 128
-# Up to here a call is so short that it should take many blocks. Wider ones take one at a time.
+_ROW_COUNTS = (1, 4, 8, 16, 24, 32, 128)
+_BALANCE = 8  # the rows whose arithmetic takes as long as reading the blocks does
+# Up to here a call is so short that it should take many blocks. Wider ones take one or two.
 _NARROW_ROWS = 8
+_MOST_FUSED_ROWS = 32  # for heads that share a key, which the matrix kernels are slower for
 _MOST_BLOCKS = 16
-_MOST_PLAIN_BLOCKS = 2  # such a model holds an f32 copy of them
+_FEW_BLOCKS = 2  # where a model holds much for each: an f32 copy of it, or many scores
 _MOST_DOT_QUERIES = 4  # for one key, unless they are all of one row
 _TRIAL_MASKED = 39  # slots
 _LAST_BLOCK_SLOTS = (64, 128, BLOCK_SIZE)  # a wide call multiplies no more of it than that
@@ -105,16 +108,10 @@ class Plan:
 class BlockAttention:
     """For all the layers that have the geometry of layer ``index``."""
 
-    def __init__(
-        self,
-        graphs: Graphs,
-        index: int,
-        row_counts: Sequence[int],
-        properties: Properties,
-    ) -> None:
+    def __init__(self, graphs: Graphs, index: int, most_rows: int, properties: Properties) -> None:
         self._graphs, self._properties = graphs, properties
         self._layer, self._tensors = graphs.geometry.layers[index], graphs.layer_tensors(index)
-        self._row_counts = sorted({min(rows, _MOST_ROWS) for rows in (1, *row_counts)})
+        self._row_counts = tuple(sorted({min(rows, most_rows) for rows in _ROW_COUNTS}))
         self._workspaces: dict[int, _Workspace] = {}
         self._models: dict[SpanShape, ov.CompiledModel] = {}
         self._requests: dict[tuple[SpanShape, int], _Request] = {}
@@ -129,7 +126,7 @@ class BlockAttention:
         return plans
 
     def _first_plan(self, ring: int, start: int, count: int) -> Plan:
-        fitting = next((rows for rows in self._row_counts if rows >= count), self._row_counts[-1])
+        fitting = cheapest_rows(self._row_counts, _BALANCE, count)
         choices: list[tuple[int, Kernel]] = [
             (fitting, self._fastest_kernel(fitting)),
             (fitting, "plain"),
@@ -151,7 +148,7 @@ class BlockAttention:
     def _fastest_kernel(self, rows: int) -> Kernel:
         if rows == 1 or rows * self._layer.heads <= _MOST_DOT_QUERIES * self._layer.kv_heads:
             return "dot"
-        if rows > _NARROW_ROWS:
+        if rows > (_MOST_FUSED_ROWS if self._layer.heads > self._layer.kv_heads else _NARROW_ROWS):
             return "matmul"
         # The plugin would write a fused product over its own weights, if it had their shape.
         return "plain" if self._layer.value_size == BLOCK_SIZE else "fused"
@@ -162,17 +159,21 @@ class BlockAttention:
         """The models that take these positions through their blocks, by first block."""
         window, last = self._layer.sliding_window, start + count - 1
         narrow = rows <= _NARROW_ROWS
-        most = _MOST_PLAIN_BLOCKS if kernel == "plain" else _MOST_BLOCKS
+        if narrow:
+            most = _FEW_BLOCKS if kernel == "plain" else _MOST_BLOCKS
+        else:
+            most = _FEW_BLOCKS if kernel == "fused" else 1
         block, end = first_visible(start, window) // BLOCK_SIZE, last // BLOCK_SIZE + 1
         shapes: dict[int, SpanShape] = {}
         while block < end:
-            blocks = min(most, end - block, ring - block % ring) if narrow else 1
+            blocks = min(most, end - block, ring - block % ring)
             slots = range(block * BLOCK_SIZE, (block + blocks) * BLOCK_SIZE)
             used = min(last + 1 - slots.start, BLOCK_SIZE)
+            part = BLOCK_SIZE if narrow else next(n for n in _LAST_BLOCK_SLOTS if n >= used)
             shapes[block] = SpanShape(
                 rows,
                 blocks,
-                slots=BLOCK_SIZE if narrow else next(n for n in _LAST_BLOCK_SLOTS if n >= used),
+                slots=part,
                 masked=slots.stop > start or slots.start < first_visible(last, window),
                 # For wide calls these save too little to be worth more models.
                 continues=bool(shapes) or not narrow,

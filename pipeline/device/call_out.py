@@ -2,11 +2,12 @@
 
 import math
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -25,7 +26,7 @@ from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Attend, Buffers, Stage
 from pipeline.errors import NumericalError
 from pipeline.graph.mapped import MappedFile
-from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS
+from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, tap_name
 from pipeline.graph.static import HEAD, Graphs, segment_name
 from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
@@ -62,7 +63,7 @@ class CallOutExecutor(Executor):
         super().__init__(graphs, profile, shapes)
         self._projections, self._find_key_units = projections, find_key_units
         self._key_units: list[ov.Tensor] = []
-        self._weights = weights
+        self.weights = weights
         layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
         size = graphs.geometry.weight_bytes
         count = math.ceil(
@@ -74,14 +75,15 @@ class CallOutExecutor(Executor):
         self._last_inputs = [name for name in graphs.segment_inputs[-1] if name != LENGTH]
         # By their layers, or by the name of their graph.
         self._stages: dict[range | str, Stage] = {}
-        self._buffers, self._row_buffers = Buffers(most_rows), Buffers(shapes.head_rows)
+        self._buffers, self._row_buffers = Buffers(most_rows), Buffers(shapes.head_rows[-1])
+        self._head_widths, self._exact_heads = shapes.head_rows, dict[int, bool]()
 
         properties = profile.properties("decode", graphs.geometry)
         # Layers of one geometry share their attention. Each is known by the last such layer.
         last = {layer: index for index, layer in enumerate(layers)}
         self._shared = {
             index: (
-                BlockAttention(graphs, index, shapes.rows, properties),
+                BlockAttention(graphs, index, most_rows, properties),
                 {rows: Rounding(graphs, index, rows, properties) for rows in shapes.rows},
             )
             for index in last.values()
@@ -90,6 +92,7 @@ class CallOutExecutor(Executor):
         self._loaded = False
         self._at_call_out: Attend | None = None
         self._callbacks = Callbacks()
+        self._final = np.zeros((most_rows, graphs.geometry.hidden_size), np.float32)
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
         self._load_stages(wanted)
@@ -104,10 +107,11 @@ class CallOutExecutor(Executor):
     def run(self, call: Call) -> None:
         if not self._loaded:
             self._load_stages(lambda: True)
-        self._weights.check_unchanged()
+        self.weights.check_unchanged()
         arrays, count = self._buffers.arrays, call.spans[-1].stop
         fill_rows(arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call)
         arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
+        self._final[:count], self.attention_seconds = 0, [0.0] * len(call.parts)
         with self._calling():
             self._run_layers(call.rows, partial(self._attend, call, {}))
             # Rounding to 8 bits can keep a NaN from the logits, but not from the residual stream.
@@ -119,29 +123,44 @@ class CallOutExecutor(Executor):
                 raise NumericalError
 
     def logits(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        done, wide = 0, self.shapes.head_rows
+        done = 0
         while (left := len(rows) - done) > 0:
-            width = wide if left > max(wide // 4, 1) and self._wide_head_is_exact else 1
+            width = next((n for n in self._head_widths if n >= left), self._head_widths[-1])
+            width = width if width == 1 or self._head_is_exact(width) else 1
             taken = list(rows[done : done + width])
             given = {name: self._buffers.arrays[name][taken] for name in self._last_inputs}
-            yield from self._run_head(given, width)[: len(taken)]
+            logits = self._run_head(given, width)
+            self._final[taken] = self._row_buffers.arrays[HIDDEN][: len(taken)]
+            yield from logits[: len(taken)]
             done += width
 
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         cache.tokens += token_ids  # each call-out has put its rows in place, to attend to them
 
+    def tap(self, layers: Sequence[int]) -> None:
+        """Before the first call. The number of layers stands for the final hidden state."""
+        self.taps = tuple(layers)
+
+    def features(self, rows: slice) -> np.ndarray:
+        arrays = self._buffers.arrays
+        return np.hstack([arrays.get(tap_name(layer), self._final)[rows] for layer in self.taps])
+
     @property
     def arithmetic(self) -> str:
         return digest([self._projections, *(each.arithmetic for each, _ in self._shared.values())])
 
-    @cached_property
-    def _wide_head_is_exact(self) -> bool:
-        """Tried when a batch first needs it, so that a single reply never waits for it."""
-        wide, arrays = self.shapes.head_rows, self._row_buffers.arrays
+    def _head_is_exact(self, wide: int) -> bool:
+        """Tried when it is first needed, so that no first token waits for it."""
+        if wide not in self._exact_heads:
+            self._exact_heads[wide] = self._try_head(wide)
+        return self._exact_heads[wide]
+
+    def _try_head(self, wide: int) -> bool:
+        arrays = self._row_buffers.arrays
         for seed in range(0, TRIAL_ROWS, wide):
             random = np.random.RandomState(seed)
-            given = {name: random.standard_normal(arrays[name].shape) for name in self._last_inputs}
-            for row, expected in enumerate(self._run_head(given, wide).copy()):
+            given = {n: random.standard_normal(arrays[n][:wide].shape) for n in self._last_inputs}
+            for row, expected in enumerate(self._run_head(given, wide)[:wide].copy()):
                 alone = self._run_head({name: rows[row, None] for name, rows in given.items()}, 1)
                 if not np.array_equal(alone[0], expected):
                     return False
@@ -200,7 +219,8 @@ class CallOutExecutor(Executor):
         if (unused := 0 if is_last else call.spans[-1].stop) < call.rows:
             attended[unused:] = 0
         out = attended.swapaxes(0, 1)
-        for part, span in zip(call.parts, call.spans, strict=True):
+        for number, (part, span) in enumerate(zip(call.parts, call.spans, strict=True)):
+            began = time.perf_counter()
             layer, start = part.cache.layers[index], len(part.cache.tokens)
             layer.write(rounding.new_rows, span.start, start, span.stop - span.start)
             row = span.stop - part.num_logits if is_last else span.start
@@ -211,6 +231,7 @@ class CallOutExecutor(Executor):
             for plan in plans[key]:
                 rows = slice(row, row := row + plan.count)
                 attend(plan, layer, query[:, rows], out[:, rows])
+            self.attention_seconds[number] += time.perf_counter() - began
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -241,15 +262,15 @@ class CallOutExecutor(Executor):
             release_heap()
 
     def _compile(self, part: range | str) -> Stage:
-        stage = Stage(self.graphs, self._weights)
+        stage = Stage(self.graphs, self.weights)
         properties = self.profile.properties("decode", self.graphs.geometry)
         if isinstance(part, str):
-            row_counts = sorted({1, self.shapes.head_rows})
-            stage.compile(stage.read(part), row_counts, properties, self._row_buffers)
+            stage.compile(stage.read(part), self._head_widths, properties, self._row_buffers)
         else:
             # Without a cycle, the weights are freed as soon as the executor is.
             stage.attend = partial(
                 self._callbacks.call, CallOutExecutor._call_out, weakref.proxy(self)
             )
-            stage.compile(stage.join(part), self.shapes.rows, properties, self._buffers)
+            model = stage.join(part, self.taps)
+            stage.compile(model, self.shapes.rows, properties, self._buffers)
         return stage

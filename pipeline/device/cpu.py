@@ -25,8 +25,10 @@ _TRIAL_FORMATS = [
     for dtype in ("int8", "int4")
     for symmetric in (True, False)
 ]
-_VNNI_ROWS = Rows(decode=1, prefill=(32, 128), balance=10, drafts=8, head=8)
-_OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafts=4)
+_VNNI_ROWS = Rows(
+    decode=1, prefill=(32, 128), balance=9, drafting_prefill=(4, 8, 16, 128), head=(1, 4, 8)
+)
+_OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafting_prefill=(4, 32))
 
 
 def cpu_profile(overrides: Properties) -> Profile:

@@ -47,6 +47,8 @@ class Executor(ABC):
         self.graphs = graphs
         self.profile = profile
         self.shapes = shapes
+        self.taps: tuple[int, ...] = ()  # the layers whose inputs ``features`` gives
+        self.attention_seconds: list[float] = []  # of each part of the last call, if they are known
 
     @abstractmethod
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
@@ -66,6 +68,13 @@ class Executor(ABC):
     @abstractmethod
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         """Adds tokens of the last call, from ``row`` on, to their cache."""
+
+    def features(self, rows: slice) -> np.ndarray:
+        """``[rows, taps * hidden_size]``, of the last call.
+
+        The final hidden state is zero in a row whose logits were not read.
+        """
+        raise NotImplementedError
 
     @property
     def arithmetic(self) -> str | None:

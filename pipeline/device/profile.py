@@ -19,12 +19,12 @@ class Rows:
 
     decode: int
     prefill: tuple[int, ...]
-    # The rows at which the arithmetic takes as long as reading the weights does.
+    # The rows whose arithmetic takes as long as reading the weights does.
     balance: float
-    # With speculation, one of these applies: a wider decode graph, or one more for drafts.
+    # With speculation, one of these applies: a wider decode graph, or other graphs, for drafts too.
     drafting_decode: int | None = None
-    drafts: int | None = None
-    head: int = 1
+    drafting_prefill: tuple[int, ...] | None = None
+    head: tuple[int, ...] = (1,)
 
 
 @dataclass(frozen=True)

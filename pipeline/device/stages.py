@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 
 from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.graph.mapped import MappedFile
 from pipeline.graph.nodes import model_of, result
-from pipeline.graph.segments import ENABLED, port_name_parts, side_by_side
-from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, attended_name, call_out_names
+from pipeline.graph.segments import ENABLED, pin_rows, port_name_parts, side_by_side
+from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, attended_name, call_out_names, tap_name
 from pipeline.graph.static import Graphs, segment_name
 
 # Takes a layer's index, the call-out's inputs (query, key and value) and its output.
@@ -90,27 +91,34 @@ class Stage:
         self._files[0].resolve(model)
         return model
 
-    def join(self, indices: range) -> ov.Model:
+    def join(self, indices: range, taps: Sequence[int]) -> ov.Model:
         """These segments, each followed by its layer's attention."""
         values: dict[str, ov.Output] = {}
+        tapped = []
         segments = [self.read(segment_name(index)) for index in indices]
         given: dict[str, ov.Node] = {}
         for index, segment in zip(indices, segments, strict=True):
+            residual = _residual(segment, index) if index in taps else None
             for node in segment.get_parameters():
                 name = node.get_friendly_name()
                 if name in values or given.setdefault(name, node) is not node:
                     node.output(0).replace(values.get(name) or given[name].output(0))
-            values |= {
-                node.get_friendly_name(): node.input_value(0) for node in segment.get_results()
-            }
+            made = {node.get_friendly_name(): node.input_value(0) for node in segment.get_results()}
+            values |= made
             names = call_out_names(index)
+            if residual:
+                name, width = residual
+                missing = np.array([0, 0, self._graphs.geometry.hidden_size - width])
+                padded = ops.pad(made[name], 0 * missing, missing, "constant")
+                tapped.append(result(tap_name(index), padded))
             layer = self._graphs.geometry.layers[index]
             inputs, width = [values.pop(name) for name in names], layer.heads * layer.value_size
             values[attended_name(index)] = CallOut(inputs, index, width, weakref.ref(self)).output(
                 0
             )
         needed = {name for names in self._graphs.segment_inputs[indices.stop :] for name in names}
-        return model_of([result(name, values[name]) for name in values if name in needed], "stage")
+        passed_on = [result(name, values[name]) for name in values if name in needed]
+        return model_of([*passed_on, *tapped], "stage")
 
     def compile(
         self, model: ov.Model, row_counts: Sequence[int], properties: Properties, buffers: Buffers
@@ -137,6 +145,14 @@ class Stage:
         for count, switch in self._enabled.items():
             switch[0] = count == rows
         infer(self._request, {})
+
+
+def _residual(segment: ov.Model, index: int) -> tuple[str, int]:
+    """The name and width of the widest value that goes round the layer's attention."""
+    results = pin_rows(segment.clone(), 1).get_results()
+    carried = (node for node in results if node.friendly_name not in call_out_names(index))
+    width, name = max((node.shape[2], node.friendly_name) for node in carried)
+    return name, width
 
 
 def _detach(call_outs: list[CallOut]) -> None:

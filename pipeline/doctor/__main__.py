@@ -53,7 +53,7 @@ def _try_model(args: argparse.Namespace) -> Report:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m pipeline.doctor", description=__doc__)
+    parser = argparse.ArgumentParser(prog="static-llm doctor", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--no-model", action="store_true", help="report on the machine, and load no model")

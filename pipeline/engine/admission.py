@@ -105,5 +105,5 @@ class Admission:
 
     def _set_aside(self, sequence: Sequence, is_latest: bool = False) -> None:
         if (cache := sequence.cache) is not None:
-            sequence.cache = None
+            sequence.cache = sequence.drafter = None
             self._caches.release(cache, is_latest)

@@ -1,25 +1,32 @@
 """The one generation loop. A single reply is its simplest case, and so is one without drafts."""
 
 import time
+from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
+from math import inf
+from operator import mul
 
 import numpy as np
 
-from pipeline.decoding.drafts import Drafter
-from pipeline.decoding.phrases import Guess, Phrases
 from pipeline.device.callbacks import signals_deferred
 from pipeline.device.executor import Call, Executor, Part
 from pipeline.device.kv_cache import Snapshot
+from pipeline.drafting.drafter import Drafter, Sources
+from pipeline.drafting.phrases import Guess
 from pipeline.engine.admission import Admission
 from pipeline.engine.cache_pool import CachePool
 from pipeline.engine.copies import record_copy
-from pipeline.engine.scheduler import Demand, Scheduler
+from pipeline.engine.costs import Costs
+from pipeline.engine.scheduler import SURE, Demand, Scheduler
 from pipeline.engine.sequence import Sequence
 from pipeline.errors import NumericalError
 
+_LIKELY = 0.25
 
-@dataclass
+
+@dataclass(eq=False)
 class _Share:
     """A sequence's rows in a call."""
 
@@ -27,13 +34,18 @@ class _Share:
     prefills: bool
     part: Part
     first_row: int
-    drafts: list[int]  # they end the part
+    guesses: list[Guess]  # they end the part
     sampled: int = 0  # tokens
 
     @property
-    def next_row(self) -> int:
-        """The one whose logits give the next token."""
-        return self.first_row + len(self.part.token_ids) - self.part.num_logits + self.sampled
+    def drafts(self) -> list[int]:
+        return [token for token, _ in self.guesses]
+
+    def likely_rows(self, least: float) -> range:
+        """The one whose logits give the next token, and those that will probably be read too."""
+        row = self.first_row + len(self.part.token_ids) - self.part.num_logits + self.sampled
+        survivals = accumulate((chance for _, chance in self.guesses[self.sampled :]), mul)
+        return range(row, row + 1 + sum(survival >= least for survival in survivals))
 
     def sample(self, logits: np.ndarray) -> bool:
         """Whether the next row is of use: its draft is the token that was picked without it."""
@@ -51,19 +63,19 @@ class _Share:
 class Engine:
     """Any thread may ``add``. All else is for one thread at a time."""
 
-    def __init__(
-        self, executor: Executor, spare_cache_bytes: int, phrases: Callable[[], Phrases] | None
-    ) -> None:
-        """Without ``phrases``, nothing is drafted."""
+    def __init__(self, executor: Executor, spare_cache_bytes: int, sources: Sources | None) -> None:
+        """Without ``sources``, nothing is drafted."""
         self._geometry = geometry = executor.graphs.geometry
-        exact = executor.profile.batch_invariant and not geometry.has_experts
         self.executor = executor
         self.caches = CachePool(executor, spare_cache_bytes)
         self._admission = Admission(self.caches, geometry.is_long)
         self.add = self._admission.add
-        self._scheduler = Scheduler(executor.shapes, geometry.rope_switch, follow_timings=exact)
-        self._phrases = phrases
-        self._last_drafter: Drafter | None = None  # it has indexed the chat so far
+        # The clock may choose between graphs only where the choice cannot change a reply.
+        self._follows_timings = executor.profile.batch_invariant and not geometry.has_experts
+        self._costs = Costs(executor.shapes)
+        self._scheduler = Scheduler(executor.shapes, geometry.rope_switch, self._costs)
+        self.sources = sources
+        self._last_drafter: Drafter | None = None  # it has read the chat so far
 
     def step(self) -> None:
         """One call to the model. A failure ends only the sequences that it belongs to."""
@@ -114,8 +126,8 @@ class Engine:
     def prepare(self, length: int, wanted: Callable[[], bool]) -> None:
         """While ``wanted()``, loads for a turn after ``length`` tokens, or the cached ones."""
         self.executor.load(wanted, length or len(self.caches.latest.tokens))
-        if self._phrases and wanted():
-            self._phrases()
+        if self.sources:
+            self.sources.load(wanted)
 
     @signals_deferred()
     def adopt(self, saved: Snapshot) -> None:
@@ -140,8 +152,10 @@ class Engine:
         except Exception as error:
             _blame(sequences, error)
             return False
-        if len(shares) == 1:
-            self._scheduler.record(rows, sequences[0].num_computed, time.perf_counter() - began)
+        if self._follows_timings:
+            timed = zip(shares, self.executor.attention_seconds, strict=True)
+            parts = [(len(s.part.cache.tokens), len(s.part.token_ids), spent) for s, spent in timed]
+            self._costs.record(rows, time.perf_counter() - began, parts)
         return True
 
     def _schedule(self, ready: list[Sequence]) -> tuple[list[_Share], int]:
@@ -169,8 +183,7 @@ class Engine:
         return batch
 
     def _shares(self, batch: list[Sequence]) -> tuple[list[_Share], int]:
-        may_guess = self._scheduler.has_spare_rows(len(batch))
-        guesses = [self._guesses(each, may_guess) if each.decodes else [] for each in batch]
+        guesses = [self._guesses(each, batch) if each.decodes else [] for each in batch]
         demands = [
             Demand(
                 each.num_computed,
@@ -190,37 +203,55 @@ class Engine:
                 self._admission.move_to_back(sequence)
             if count:
                 known = sequence.token_ids[demand.start : demand.start + count]
-                drafts = [token for token, _ in guessed[: count - len(known)]]
+                taken = guessed[: count - len(known)]
+                drafts = [token for token, _ in taken]
                 sequence.cache = self.caches.fitted(sequence.held_cache, demand.start + count)
                 num_logits = 1 + len(drafts) if count >= demand.known else 0
                 part = Part(sequence.cache, known + drafts, num_logits)
-                shares.append(_Share(sequence, sequence.prefills, part, row, drafts))
+                shares.append(_Share(sequence, sequence.prefills, part, row, taken))
                 row += count
         return shares, step.rows
 
-    def _guesses(self, sequence: Sequence, may_guess: bool) -> list[Guess]:
-        if self._phrases is None:
+    def _guesses(self, sequence: Sequence, batch: list[Sequence]) -> list[Guess]:
+        if (sources := self.sources) is None:
             return []
-        room = self._scheduler.draft_room(sequence.num_computed, sequence.tokens_allowed)
+        scheduler, start = self._scheduler, sequence.num_computed
+        room = scheduler.draft_room(start, sequence.tokens_allowed)
         if forced := sequence.forced():
             return [(token, 1.0) for token in forced[:room]]
-        if not may_guess:
+        if not scheduler.has_spare_rows(len(batch)):
             return []
         if sequence.drafter is None:  # only now, so that the first token does not wait
-            sequence.drafter = self._last_drafter or Drafter(self._phrases)
-            self._last_drafter = None
+            sequence.drafter, self._last_drafter = self._last_drafter or Drafter(sources), None
             sequence.drafter.start(sequence.token_ids)
-        return sequence.drafter.guesses(room)
+
+        def pays(chances: abc.Sequence[float], usual: float | None) -> bool:
+            if not (sources.predictor and all(each.decodes for each in batch)):
+                return False
+            estimate = sources.predictor.cost * self._costs.layers(1)
+            cost = (self._costs.are_timed and sources.guess_seconds) or estimate
+            if usual is None:  # it may have been timed in a bad moment
+                cost, usual = min(cost, estimate), SURE
+            return scheduler.guess_pays(start, len(batch), cost, chances, usual)
+
+        return sequence.guesses(room, pays)
 
     def _sample(self, shares: list[_Share]) -> None:
+        shapes = self.executor.shapes
         while shares:
+            # The head's spare rows cost little, and another call costs much.
+            least = _LIKELY if len(shares) < shapes.head_rows[-1] else inf
+            wanted = [(share, row) for share in shares for row in share.likely_rows(least)]
+            going_on = list(shares)
             try:
-                rows = self.executor.logits([share.next_row for share in shares])
-                going_on = [s for s, logits in zip(shares, rows, strict=True) if s.sample(logits)]
+                found = self.executor.logits([row for _, row in wanted])
+                for (share, _), logits in zip(wanted, found, strict=True):
+                    if share in going_on and not share.sample(logits):
+                        going_on.remove(share)
             except Exception as error:  # the device has failed in the output head
-                going_on = []
-                for share in shares:
+                for share in going_on:
                     share.sequence.fail(error)
+                return
             shares = going_on
 
     def _commit(self, share: _Share) -> None:
@@ -229,6 +260,9 @@ class Engine:
         count = len(token_ids) - len(share.drafts) + max(share.sampled - 1, 0)
         start = len(cache.tokens)
         self.executor.commit(cache, share.first_row, token_ids[:count])
+        if self.executor.taps:
+            rows = slice(share.first_row, share.first_row + count)
+            sequence.features.extend(self.executor.features(rows))
         record_copy(cache, "prefill" if share.prefills else "decode", start)
         if share.prefills:
             sequence.report_progress()

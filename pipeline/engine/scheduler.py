@@ -1,21 +1,19 @@
-"""Decides what the next call computes, and in which graph. Integers only."""
+"""Decides what the next call computes, and in which graph. It touches no tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
-from math import hypot, inf
+from math import inf
 from operator import mul
 
-from pipeline.device.shapes import Shapes
+from pipeline.device.shapes import Shapes, cheapest_rows
+from pipeline.engine.costs import Costs
 
 _LONGEST_DRAFT = 31
-_WIDEST_FOR_DRAFTS = 16  # rows; few drafts are long enough to pay for more
-# In a batch a spare row is not free: its sequence then needs a slower attention kernel.
-_LEAST_CHANCE_IN_A_BATCH = 0.5
+# Beside a prompt a spare row is not free: its sequence then needs a slower attention kernel.
+_LEAST_CHANCE_BESIDE_A_PROMPT = 0.5
+SURE, _UNSURE = 0.85, 0.15  # the chances of the two kinds of guess that a predictor makes
 _OLDEST_PROMPT_EVERY = 4  # steps. In the others, the shortest goes first.
-_CALLS_TO_TIME = 4
-_SIMILAR_LENGTHS = 256  # tokens: calls up to here are timed together, and then by powers of two
 
 
 @dataclass(frozen=True)
@@ -37,27 +35,23 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, shapes: Shapes, rope_switch: int | None, follow_timings: bool) -> None:
-        """The clock may choose between graphs only where the choice cannot change a reply."""
-        self._shapes = shapes
-        self._rope_switch = rope_switch
-        self._follow_timings = follow_timings
-        wider = [n for n in shapes.prefill_rows if shapes.decode_rows < n <= _WIDEST_FOR_DRAFTS]
-        self._decode_rows = [shapes.decode_rows, *wider[:1]]
-        self._timings: dict[tuple[int, int], tuple[int, float]] = {}  # calls, and the best time
+    def __init__(self, shapes: Shapes, rope_switch: int | None, costs: Costs) -> None:
+        self._shapes, self._rope_switch, self._costs = shapes, rope_switch, costs
+        self._decode_rows = shapes.drafting_rows
         self._steps = 0
 
     def schedule(self, demands: Sequence[Demand]) -> Step:
         """Decoding sequences are served in the order given, so the caller rotates them."""
         self._steps += 1
-        least = _LEAST_CHANCE_IN_A_BATCH if len(demands) > 1 else 0
         drafts = sorted(
             (-survival, index)
             for index, demand in enumerate(demands)
             for survival in accumulate(demand.chances, mul)
-            if survival >= least
         )
         decoding = [index for index, demand in enumerate(demands) if demand.decodes]
+        if len(decoding) == len(demands):
+            return self._fastest(demands, drafts)
+        drafts = [draft for draft in drafts if -draft[0] >= _LEAST_CHANCE_BESIDE_A_PROMPT]
         prompts = [index for index, demand in enumerate(demands) if not demand.decodes]
         by_age = self._steps % _OLDEST_PROMPT_EVERY == 0
         prompts.sort(
@@ -68,14 +62,8 @@ class Scheduler:
         )
         prompt_tokens = sum(demands[index].known for index in prompts)
         forced = [index for chance, index in drafts if chance == -1]
-
-        if prompts:
-            tokens = len(decoding) + len(forced) + prompt_tokens
-            rows = _cheapest(tuple(self._shapes.rows), self._shapes.balance, tokens)
-        else:
-            gains = [1.0] * len(decoding) + [-chance for chance, _ in drafts]
-            costs = self._decode_costs(demands)
-            rows = max(costs, key=lambda rows: sum(gains[:rows]) / costs[rows])
+        tokens = len(decoding) + len(forced) + prompt_tokens
+        rows = cheapest_rows(tuple(self._shapes.rows), self._shapes.balance, tokens)
 
         # Prompts get at least half of the rows, however many sequences decode.
         counts, for_prompts = [0] * len(demands), min(prompt_tokens, (rows + self._steps % 2) // 2)
@@ -91,6 +79,37 @@ class Scheduler:
         """Whether guessing drafts could pay, when so many decode."""
         return sequences < self._decode_rows[-1]
 
+    def guess_pays(
+        self, start: int, sequences: int, cost: float, chances: Sequence[float], usual: float
+    ) -> bool:
+        """Whether one more guess, which takes ``cost``, is likely to speed a sequence up.
+
+        It has drafts with these ``chances``, and further ones would have the ``usual`` chance.
+        """
+        times = []  # for each number of drafts, if all the sequences have as many
+        for count in range(1, self._decode_rows[-1] // sequences + 1):
+            rows = next(rows for rows in self._decode_rows if rows >= count * sequences)
+            times.append(self._costs.layers(rows) / sequences + self._costs.attention(start, count))
+        if (made := len(chances)) + 1 >= len(times):
+            return False
+        usual_rate = max(
+            tokens / (times[count] + count * cost)
+            for count, tokens in enumerate(_expected_tokens([usual] * (len(times) - 1)))
+        )
+
+        def gains(known: Sequence[float]) -> list[float]:
+            """The tokens of a step, less those that its time would give in other steps."""
+            expected = _expected_tokens([*known, *[usual] * (len(times) - 1 - len(known))])
+            return [
+                tokens - usual_rate * (times[count] + max(count - len(known), 0) * cost)
+                for count, tokens in enumerate(expected)
+            ]
+
+        # A guess also shows whether it is worth a row, so it pays even if few are sure.
+        sure = min(max((usual - _UNSURE) / (SURE - _UNSURE), 0), 1)
+        after = sure * max(gains([*chances, SURE])) + (1 - sure) * max(gains([*chances, _UNSURE]))
+        return after - usual_rate * cost > max(gains(chances)[: made + 1])
+
     def draft_room(self, start: int, tokens_allowed: int) -> int:
         """How many drafts may follow the token at ``start`` within its window and the limits."""
         shapes = self._shapes
@@ -99,44 +118,24 @@ class Scheduler:
             end = min(end, self._rope_switch)
         return min(end - start - 1, self._decode_rows[-1] - 1, _LONGEST_DRAFT)
 
-    def record(self, rows: int, start: int, seconds: float) -> None:
-        """The time of a call for one sequence."""
-        key = rows, _length_bucket(start)
-        calls, best = self._timings.get(key, (0, inf))
-        self._timings[key] = calls + 1, min(best, seconds)
-
-    def _decode_costs(self, demands: Sequence[Demand]) -> dict[int, float]:
-        if len(demands) > 1:
-            return {rows: _cost(self._shapes.balance, rows) for rows in self._shapes.rows}
-        bucket = _length_bucket(demands[0].start)
-        timed = {rows: self._timings.get((rows, bucket), (0, inf)) for rows in self._decode_rows}
-        if self._follow_timings and all(calls >= _CALLS_TO_TIME for calls, _ in timed.values()):
-            return {rows: best for rows, (_, best) in timed.items()}
-        return {rows: _cost(self._shapes.balance, rows) for rows in self._decode_rows}
-
-
-def _cost(balance: float, rows: int) -> float:
-    """In rows. Reading the weights and the arithmetic overlap, in part."""
-    return hypot(balance, rows)
+    def _fastest(self, demands: Sequence[Demand], drafts: list[tuple[float, int]]) -> Step:
+        """The step that is expected to give the most tokens for its time."""
+        costs, best, best_rate = self._costs, Step(0, []), 0.0
+        for rows in self._shapes.rows if len(demands) > 1 else self._decode_rows:
+            served = min(rows, len(demands))
+            counts = [1] * served + [0] * (len(demands) - served)
+            tokens = float(served)
+            time = costs.layers(rows) + sum(costs.attention(d.start, 1) for d in demands[:served])
+            for survival, index in [(0.0, -1), *drafts[: rows - served]]:
+                if index >= 0:
+                    start, count = demands[index].start, counts[index]
+                    time += costs.attention(start, count + 1) - costs.attention(start, count)
+                    counts[index], tokens = count + 1, tokens - survival
+                if tokens / time > best_rate:
+                    best, best_rate = Step(rows, list(counts)), tokens / time
+        return best
 
 
-def _cheapest(row_counts: tuple[int, ...], balance: float, tokens: int) -> int:
-    """The rows of the first of the cheapest calls that take ``tokens`` through the model."""
-
-    @cache
-    def cost(tokens: int, graphs: int) -> tuple[float, int]:
-        """With only the narrowest ``graphs``."""
-        rows = row_counts[graphs - 1]
-        whole, rest = divmod(tokens, rows)
-        each = _cost(balance, rows)
-        padded = (whole + bool(rest)) * each, rows
-        if graphs == 1 or not rest:
-            return padded
-        tail, tail_rows = cost(rest, graphs - 1)
-        return min(padded, (whole * each + tail, rows if whole else tail_rows))
-
-    return cost(tokens, len(row_counts))[1]
-
-
-def _length_bucket(length: int) -> int:
-    return (length // _SIMILAR_LENGTHS).bit_length()
+def _expected_tokens(chances: Sequence[float]) -> list[float]:
+    """Of a step with none of these drafts, with the first, with the first two, and so on."""
+    return list(accumulate(accumulate(chances, mul), initial=1.0))

@@ -6,9 +6,10 @@ from threading import Event
 
 import numpy as np
 
-from pipeline.decoding.drafts import Drafter
 from pipeline.decoding.request import Request
 from pipeline.device.kv_cache import KVCache
+from pipeline.drafting.drafter import Drafter, Pays
+from pipeline.drafting.phrases import Guess
 from pipeline.errors import Cancelled
 from pipeline.reply import Piece, Reply
 
@@ -16,6 +17,7 @@ Progress = Callable[[int, int], None]
 
 # While other sequences take steps, a stream whose reader has paused goes on for this many tokens.
 _READ_AHEAD = 8
+_FEATURE_ROWS = 128  # the most that a draft head catches up on
 
 
 class Sequence:
@@ -47,6 +49,8 @@ class Sequence:
         self.arrival = 0
         self.cache: KVCache | None = None
         self.drafter: Drafter | None = None
+        # What a draft head reads of the model, for the last of the cached tokens.
+        self.features: deque[np.ndarray] = deque(maxlen=_FEATURE_ROWS)
         self.urgency = 0  # its length, or that of a shorter one that waits for it
         self.follows = False  # it waits for rows that another is computing
         self.runs_alone = False  # in its next call, because one that it shared has failed
@@ -104,10 +108,16 @@ class Sequence:
         """The next tokens, as far as a grammar leaves no choice."""
         return self._request.sampler.forced()
 
+    def guesses(self, room: int, pays: Pays) -> list[Guess]:
+        assert self.drafter
+        sampler = self._request.sampler
+        return self.drafter.guesses(self.token_ids, self.features, sampler, room, pays)
+
     def resume(self, cache: KVCache) -> None:
         """Begins a prefill, of the tokens that ``cache`` lacks."""
         self.cache, cache.prompt_length = cache, len(self._request.prompt_ids)
         self._prefill = range(len(cache.tokens), len(self.token_ids))
+        self.features.clear()
         if len(self._seconds) == 1:
             self._cached_tokens = min(len(cache.tokens), cache.prompt_length - 1)
         self.report_progress()

@@ -121,6 +121,11 @@ def attended_name(layer: int) -> str:
     return f"attended.{layer}"
 
 
+def tap_name(layer: int) -> str:
+    """The output that shows a layer's input to a draft head, ``[1, rows, hidden_size]``."""
+    return f"tap.{layer}"
+
+
 @cache
 def key_rotation(size: int) -> np.ndarray:
     """An orthogonal matrix (DCT-IV) that spreads the keys' outlier channels over all channels.

@@ -1,6 +1,7 @@
 """Recognises the weights of a projection, as the export tools compress them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import openvino as ov
@@ -33,6 +34,25 @@ class Projection:
             np.prod(inputs),
         ]
 
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        """These rows of the stored weights, as a matrix in f32."""
+        stored, element, shape, scale, zero_point = self._by_row
+        chosen = ov.Tensor(stored[ids].ravel(), [len(ids), *shape], element)
+        values = _as_floats(ov.op.Constant(chosen, shared_memory=True))
+        return ((values - zero_point[ids]) * scale[ids]).reshape(len(ids), -1)
+
+    @cached_property
+    def _by_row(self) -> tuple[np.ndarray, ov.Type, list[int], np.ndarray, np.ndarray]:
+        count, *shape = self.stored.shape
+        scale, zero_point = (
+            np.broadcast_to(
+                _as_floats(part) if part else np.float32(absent), [count, *shape[:-1], 1]
+            )
+            for part, absent in ((self.scale, 1), (self.zero_point, 0))
+        )
+        stored = self.stored.get_data().reshape(-1).view(np.uint8).reshape(count, -1)
+        return stored, self.stored.get_element_type(), shape, scale, zero_point
+
     @property
     def format(self) -> WeightFormat:
         type_name = self.stored.get_element_type().get_type_name()
@@ -60,6 +80,13 @@ def decompressed(stored: ov.Node, scale: ov.Node, zero_point: ov.Node | None) ->
         weights = ops.subtract(weights, ops.convert(zero_point, "f32"))
     weights = ops.multiply(weights, floats(scale.get_data()))
     return reshape(weights, weights.shape[0], -1) if len(weights.shape) == 3 else weights
+
+
+def _as_floats(constant: ov.Node) -> np.ndarray:
+    data = constant.get_data()
+    if ov.Type(data.dtype) == constant.get_element_type():
+        return data.astype(np.float32)
+    return constant.get_data(dtype=np.float32, copy=True).reshape(constant.shape)  # numpy lacks it
 
 
 def _match(reader: ov.Node, port: int) -> Projection | None:

@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m pipeline.kvmap", description=__doc__)
+    parser = argparse.ArgumentParser(prog="static-llm kvmap", description=__doc__)
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--prompt", metavar="TEXT", help="run this text, with no chat template")
     text.add_argument("--file", metavar="PATH", help="run a UTF-8 text file; - is standard input")

@@ -27,7 +27,7 @@ class Settings:
 
 def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m pipeline.serve", description="Serve a model through OpenAI's HTTP API."
+        prog="static-llm serve", description="Serve a model through OpenAI's HTTP API."
     )
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")

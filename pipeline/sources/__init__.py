@@ -10,7 +10,7 @@ from pipeline.sources.checkpoint import Checkpoint
 from pipeline.sources.files import ModelFiles
 from pipeline.store import Store
 
-__all__ = ["WEIGHT_FORMATS", "ModelFiles", "obtain"]
+__all__ = ["WEIGHT_FORMATS", "ModelFiles", "find_export", "obtain"]
 
 WEIGHT_FORMATS = ("int4", "int8", "fp16")
 
@@ -45,6 +45,12 @@ def obtain(
             f"Cannot read {error.filename or model} ({error.strerror}). "
             "Check the path and its permissions."
         ) from error
+
+
+def find_export(hub_id: str, store: Store) -> ModelFiles | None:
+    """The model if it is ready to run, with no download and no export."""
+    found = export.last_used(hub_id, store)
+    return _describe(hub_id, found) if found else None
 
 
 def _from_hub(

@@ -89,6 +89,17 @@ def find_without_checkpoint(
     return None
 
 
+def last_used(origin: str, store: Store) -> Path | None:
+    """Of the formats that a small model is exported to."""
+    for checkpoint in _checkpoints(origin, store):
+        for weights in ("int8", "fp16"):
+            if found := store.find(
+                "exports", _key(checkpoint, checkpoint.choose_format(weights, ()))
+            ):
+                return found
+    return None
+
+
 def _upgrade(
     first: Path, text_folder: Path, checkpoint: Checkpoint, key: object, label: str, store: Store
 ) -> Path:

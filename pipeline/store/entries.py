@@ -30,10 +30,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT_GB = 20
-# Making these again takes the network, or packages that may be gone. Only the user removes them.
-KEPT_KINDS = frozenset({"exports", "listings"})
+# Making these again takes the network, hours, or packages that may be gone. Only the user removes
+# them.
+KEPT_KINDS = frozenset({"exports", "heads", "listings"})
 # Too slow to make at every start, so a cache that cannot take them is an error.
-_SLOW_KINDS = frozenset({"exports", "compiled"})
+_SLOW_KINDS = frozenset({"exports", "compiled", "heads"})
 _VALUE = "value"
 
 Build = Callable[[Path], None]

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from llm_bench.bench import Bench
-from llm_bench.lineup import LOOKUPS, OURS, SERVER, STATIC, for_batches, is_ours
+from llm_bench.lineup import DRAFTING, OURS, SERVER, STATIC, for_batches, is_ours
 from llm_bench.overhead import serving
 from llm_bench.process import Child, Worker
 from llm_bench.prompts import opening, texts, user
@@ -75,7 +75,7 @@ def _compare(bench: Bench, part: str, cases: list[tuple[str, Batch]]) -> None:
     warm_up = Batch([bench.prompts.of_length(300, part, n) for n in range(most)], [4] * most, most)
     with ExitStack() as stack:
         engines: dict[str, Any] = {}
-        for spec in bench.interleaved(without=(STATIC, *LOOKUPS)):
+        for spec in bench.interleaved(without=(STATIC, *DRAFTING)):
             engines[spec.name] = stack.enter_context(Worker(for_batches(spec, most)))
         if any(map(is_ours, engines)):
             with bench.attempt(SERVER, part):

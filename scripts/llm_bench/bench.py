@@ -22,7 +22,7 @@ from pipeline.store import Store
 
 log = logging.getLogger("pipeline.bench")
 
-_PATHS = ("model", "json", "chart", "gguf", "cache_dir")
+_PATHS = ("model", "draft", "json", "chart", "gguf", "cache_dir")
 
 
 class Bench:
@@ -35,6 +35,7 @@ class Bench:
             os.environ.update(ONEDNN_MAX_CPU_ISA=args.isa, OV_CPU_MAX_ISA=args.isa)
         store = Store(args.cache_dir)
         model = models.exported(args.model, args.weights, args.device, store)
+        draft = models.exported(args.draft, "int8", "CPU", store) if args.draft else None
         weights, threads = weight_format(model.graph), machine.thread_count()
         self.prompts = Prompts(model, store)
         self.run = Run(
@@ -54,10 +55,12 @@ class Bench:
         self._turn = 0
 
         # Models that were compiled for other instructions must not be loaded.
-        specs = lineup.our_specs(args, model, str(scratch / args.isa if args.isa else store.root))
+        specs = lineup.our_specs(
+            args, model, draft, str(scratch / args.isa if args.isa else store.root)
+        )
         self.ours, self.plain = specs[:2]
         peers: dict[str, Callable[[], list[Spec]]] = {
-            lineup.GENAI: lambda: lineup.genai_specs(args, model),
+            lineup.GENAI: lambda: lineup.genai_specs(args, model, draft),
             lineup.LLAMA: lambda: lineup.llama_specs(args, weights, self.prompts, threads, store),
         }
         for family, find in peers.items():
@@ -69,6 +72,8 @@ class Bench:
                     self.run.notes.append(f"{family} could not be set up, and was left out.")
         unwanted = set(lineup.ENGINES) - set(args.engines)
         self.specs = {spec.name: spec for spec in specs if spec.name not in unwanted}
+        if draft:
+            self.run.notes.append(f"Ours and the -draft engines had the draft model {draft.name}.")
         if (lineup.LLAMA in self.specs) != (lineup.FLASH in self.specs):
             self.run.notes.append("llama.cpp ran with only one of its two attention kernels.")
         self.run.settings = {key: value for key, value in vars(args).items() if key not in _PATHS}

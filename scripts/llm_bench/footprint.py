@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from llm_bench.bench import Bench
-from llm_bench.lineup import GENAI, GENAI_CACHED, LOOKUPS, OURS, PLAIN, STATIC
+from llm_bench.lineup import DRAFTING, GENAI, GENAI_CACHED, OURS, PLAIN, STATIC
 from llm_bench.process import Spec, Worker
 from llm_bench.prompts import opening, texts, user
 from llm_bench.timing import Request
@@ -27,7 +27,7 @@ def startup(bench: Bench) -> None:
     with _empty_folder(bench) as folder:
         specs = [
             _fresh(spec, folder, len(request.prompt) + request.new_tokens)
-            for spec in bench.interleaved(without=(*LOOKUPS, STATIC))
+            for spec in bench.interleaved(without=(*DRAFTING, STATIC))
         ]
         if genai := bench.specs.get(GENAI):  # its cache can help or hurt, so it runs both ways
             cached = genai.with_options(CACHE_DIR=str(folder / GENAI_CACHED))
@@ -43,7 +43,7 @@ def startup(bench: Bench) -> None:
 
 def memory(bench: Bench) -> None:
     length = bench.args.memory_tokens
-    for engine in bench.interleaved(without=(*LOOKUPS, STATIC)):
+    for engine in bench.interleaved(without=(*DRAFTING, STATIC)):
         with bench.attempt(engine.name, "memory"), _empty_folder(bench) as folder:
             spec = _fresh(engine, folder, length)
             figures = _chat(bench, spec, length)

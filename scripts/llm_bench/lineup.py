@@ -5,6 +5,7 @@ import re
 from argparse import Namespace
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from llm_bench import models
 from llm_bench.process import Spec
@@ -19,8 +20,8 @@ GENAI_CACHED = "genai-cached"  # only in the start-up part
 SERVER = "ours-server"  # only in the parts with batches
 FLASH = "llama.cpp-flash"
 # They differ from another engine only once a reply is under way.
-LOOKUPS = tuple(f"{name}-lookup" for name in (GENAI, LLAMA, FLASH))
-ENGINES = (OURS, PLAIN, GENAI, STATIC, LLAMA, FLASH, *LOOKUPS)
+DRAFTING = tuple(f"{name}-{way}" for way in ("lookup", "draft") for name in (GENAI, LLAMA, FLASH))
+ENGINES = (OURS, PLAIN, GENAI, STATIC, LLAMA, FLASH, *DRAFTING)
 LENGTHS_REPLY = 32  # tokens after each prompt of the lengths part
 
 _BATCH_CONTEXT = 768  # for each sequence
@@ -33,11 +34,13 @@ def is_ours(engine: str) -> bool:
     return not engine.startswith((GENAI, LLAMA))
 
 
-def our_specs(args: Namespace, model: ModelFiles, cache_dir: str) -> list[Spec]:
+def our_specs(
+    args: Namespace, model: ModelFiles, draft: ModelFiles | None, cache_dir: str
+) -> list[Spec]:
     options = {"model": str(model.folder), "device": args.device, "cache_dir": cache_dir}
     size = model.weights.stat().st_size
     return [
-        Spec(OURS, "ours", size, options),
+        Spec(OURS, "ours", size, options | ({"draft": str(draft.folder)} if draft else {})),
         Spec(PLAIN, "ours", size, options | {"speculate": False}),
         *(
             Spec(f"rows {n}:{m}", "ours", size, options | {"prefill_rows": n, "decode_rows": m})
@@ -46,15 +49,15 @@ def our_specs(args: Namespace, model: ModelFiles, cache_dir: str) -> list[Spec]:
     ]
 
 
-def genai_specs(args: Namespace, model: ModelFiles) -> list[Spec]:
+def genai_specs(args: Namespace, model: ModelFiles, draft: ModelFiles | None) -> list[Spec]:
     if not find_spec("openvino_genai"):
         raise MissingExtra("OpenVINO GenAI", "bench")
     options = {"model": str(model.folder), "device": "CPU"}
     static = options | {"device": "NPU"} | (_STATIC_ON_CPU if args.device == "CPU" else {})
     size = model.weights.stat().st_size
+    ways = _ways(args, str(draft.folder) if draft else None)
     return [
-        Spec(GENAI, "genai", size, options),
-        Spec("genai-lookup", "genai", size, options | {"lookup_tokens": args.lookup_tokens}),
+        *(Spec(GENAI + ending, "genai", size, options | way) for ending, way in ways.items()),
         Spec(STATIC, "genai", size, static, _STATIC_PROMPT_LIMIT),
     ]
 
@@ -73,6 +76,7 @@ def llama_specs(
         check_llama_build(args.isa, llama_cpp.llama_print_system_info().decode())
     try:
         file = args.gguf or gguf_of(models.checkpoint_of(args.model), weights, store)
+        draft = args.draft and str(gguf_of(models.checkpoint_of(args.draft), "int8", store))
     except PipelineError as error:
         raise InvalidInput(f"No file for llama.cpp: {error}. Give one with --gguf.") from error
     longest = max(2048, *args.lengths) + max(args.reply_tokens, LENGTHS_REPLY)
@@ -85,10 +89,16 @@ def llama_specs(
     # Which attention kernel is faster depends on the CPU, the model and the measure.
     kernels = {LLAMA: {"flash_attention": False}, FLASH: {"flash_attention": True}}
     return [
-        Spec(name + ending, "llama", file.stat().st_size, options | attention | lookup)
+        Spec(name + ending, "llama", file.stat().st_size, options | attention | way)
         for name, attention in kernels.items()
-        for ending, lookup in (("", {}), ("-lookup", {"lookup_tokens": args.lookup_tokens}))
+        for ending, way in _ways(args, draft).items()
     ]
+
+
+def _ways(args: Namespace, draft: str | None) -> dict[str, dict[str, Any]]:
+    """A peer's options for each way to decode, by the ending of its name."""
+    ways: dict[str, dict[str, Any]] = {"": {}, "-lookup": {"draft_tokens": args.lookup_tokens}}
+    return ways | ({"-draft": {"draft_tokens": args.draft_tokens, "draft": draft}} if draft else {})
 
 
 def for_batches(spec: Spec, sequences: int) -> Spec:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from llm_bench.bench import Bench
-from llm_bench.lineup import LENGTHS_REPLY, LOOKUPS, STATIC
+from llm_bench.lineup import DRAFTING, LENGTHS_REPLY, STATIC, is_ours
 from llm_bench.process import Spec
 from llm_bench.prompts import opening, texts, user
 from llm_bench.timing import Request, speeds
@@ -27,13 +27,25 @@ def workloads(bench: Bench) -> None:
                     _measure(bench, spec, "workloads", case, request)
 
 
+def unguessable(bench: Bench) -> None:
+    """What drafts cost where none is right."""
+    args, questions = bench.args, texts("chat")
+    for index in range(args.rounds * args.prompts):
+        messages = [opening("unguessable", index), user(questions[index % len(questions)])]
+        prompt = bench.prompts.encode(messages)
+        request = Request(prompt, args.reply_tokens, index, ignore_eos=True, at_random=True)
+        for spec in bench.interleaved():
+            if is_ours(spec.name):
+                _measure(bench, spec, "unguessable", "random text", request)
+
+
 def lengths(bench: Bench) -> None:
     args = bench.args
     for length in args.lengths:
         for index in range(args.long_rounds if length > LONG_PROMPT else args.rounds):
             prompt = bench.prompts.of_length(length, index)
             request = Request(prompt, LENGTHS_REPLY, ignore_eos=True)
-            for spec in bench.interleaved(without=LOOKUPS):
+            for spec in bench.interleaved(without=DRAFTING):
                 _measure(bench, spec, "lengths", f"{length} tokens", request)
 
 
@@ -43,7 +55,7 @@ def follow_up(bench: Bench) -> None:
     room = FOLLOW_UP_AFTER - len(prompts.encode([start, user("")]))
     history = [start, user(prompts.text_of(prompts.of_length(room)))]
     chats: dict[str, list[Message]] = {}
-    for spec in bench.interleaved(without=LOOKUPS):
+    for spec in bench.interleaved(without=DRAFTING):
         with bench.attempt(spec.name, "follow-up"):
             reply = bench.worker(spec).generate(Request(prompts.encode(history), 3))
             chats[spec.name] = [*history, prompts.answer(reply["token_ids"])]
@@ -65,7 +77,7 @@ def turns(bench: Bench) -> None:
         chats: dict[str, list[Message]] = defaultdict(lambda: [opening(case)])  # noqa: B023
         for turn, question in enumerate(texts("turns")[: args.turns]):
             seed = None if sampling == "greedy" else turn
-            for spec in bench.interleaved(without=LOOKUPS):
+            for spec in bench.interleaved(without=DRAFTING):
                 chat = chats[spec.name]
                 chat.append(user(question))
                 request = Request(prompts.encode(chat), args.turn_tokens, seed, continues=turn > 0)

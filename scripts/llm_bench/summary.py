@@ -10,6 +10,8 @@ _MEASURES = (
     ("lengths", "token_ms", "Time per token after {}, ms"),
     ("follow-up", "first_token_ms", "First token, short turn {}, ms"),
     ("workloads", "token_ms", "Time per token, {}, ms"),
+    ("unguessable", "token_ms", "Time per token, {}, ms"),
+    ("unguessable", "first_token_ms", "First token, {}, ms"),
     ("turns", "token_ms", "Time per token, {}, ms"),
     ("batches", "token_ms", "Time per token written, {}, ms"),
     ("classify", "seconds", "Classifications, {}, s"),

@@ -15,6 +15,7 @@ class Request:
     seed: int | None = None  # None is greedy
     ignore_eos: bool = False
     continues: bool = False  # the engine keeps its cache, as in a later turn of a chat
+    at_random: bool = False  # every token is about as likely; only for our engine
     busy_thread: bool = False  # only for our engine
     other_replies: int = 0  # that are under way meanwhile; only for our engine
 

@@ -151,3 +151,19 @@ def test_an_end_token_finishes_unless_ignored(ignore_eos):
     picker = sampler(logit_bias={0: 100}, ignore_eos=ignore_eos)
     assert picker.pick(random_logits(1)) == 0
     assert picker.finished is not ignore_eos
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1}, {"top_p": 0.9}, {"top_k": 40}], ids=str)
+def test_a_guess_shares_the_draw_of_the_token_that_it_is_for(options):
+    picker, unwatched = (sampler(seed=3, **options) for _ in range(2))
+    exact = near = 0
+    for step in range(0, 300, 3):
+        rows = [random_logits(2, step + ahead) for ahead in range(3)]
+        guesses = [picker.guess(row, None, ahead)[0] for ahead, row in enumerate(rows)]
+        ids = np.flatnonzero(rows[2] > 0)
+        rough, _ = picker.guess((rows[2] + random_logits(0.2, 999))[ids], ids, 2)
+        picked = [picker.pick(row) for row in rows]
+        assert picked == [unwatched.pick(row) for row in rows]
+        exact, near = exact + (guesses == picked), near + (rough == picked[2])
+    assert exact == 100
+    assert near > 75  # with draws of its own it would be about 5

@@ -18,7 +18,7 @@ SAMPLED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 1}
 def load(ir, **options):
     llm = StaticLLMPipeline(ir, "CPU", **{"max_context": CONTEXT} | options)
     # On a busy machine the clock could decide that drafts never pay.
-    engine_of(llm)._scheduler._follow_timings = False
+    engine_of(llm)._follows_timings = False
     return llm
 
 

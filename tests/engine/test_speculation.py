@@ -84,7 +84,8 @@ def test_by_default_the_clock_decides_whether_drafts_pay(
     def timed(executor, call):
         counts.append(len(call.parts[0].token_ids))
         clock.now += 1 if call.rows == executor.shapes.decode_rows else slowdown
-        return run(executor, call)
+        run(executor, call)
+        executor.attention_seconds = [0]
 
     # Random tokens are seldom drafted, so that narrow calls are timed too.
     varied = SAMPLED | {"max_new_tokens": 30, "temperature": 5}

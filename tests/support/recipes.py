@@ -1,7 +1,7 @@
 """The recipes in models/."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 PROJECT = Path(__file__).parents[2]
@@ -16,6 +16,7 @@ class Recipe:
     checked_on_real_weights: list[str]
     export: dict
     tiny: dict
+    siblings: dict = field(default_factory=dict)
 
 
 RECIPES = {

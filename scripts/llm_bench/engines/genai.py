@@ -25,11 +25,16 @@ class _Streamer(genai.StreamerBase):
 
 
 class Engine:
-    def __init__(self, model: str, device: str, lookup_tokens: int = 0, **properties: Any) -> None:
-        if lookup_tokens:
-            properties["prompt_lookup"] = True
+    def __init__(
+        self, model: str, device: str, draft_tokens: int = 0, draft: str = "", **properties: Any
+    ) -> None:
+        """Drafts come from the model ``draft``, or else from the prompt."""
+        self._drafting = {"num_assistant_tokens": draft_tokens} if draft_tokens else {}
+        if draft:
+            properties["draft_model"] = genai.draft_model(draft, device)
+        elif draft_tokens:
+            properties["prompt_lookup"], self._drafting["max_ngram_size"] = True, _NGRAM
         self._pipeline = genai.LLMPipeline(model, device, **properties)
-        self._lookup_tokens = lookup_tokens
 
     def generate(self, request: Request) -> Timed:
         config = self._pipeline.get_generation_config()
@@ -38,8 +43,8 @@ class Engine:
         config.do_sample = request.seed is not None
         if request.seed is not None:
             config.update_generation_config(**SAMPLED, rng_seed=request.seed)
-        if self._lookup_tokens:
-            config.num_assistant_tokens, config.max_ngram_size = self._lookup_tokens, _NGRAM
+        for name, value in self._drafting.items():
+            setattr(config, name, value)
         prompt = ov.Tensor(np.array([request.prompt], np.int64))
         streamer = _Streamer()
         self._pipeline.generate(prompt, config, streamer)

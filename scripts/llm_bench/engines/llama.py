@@ -22,9 +22,11 @@ class Engine:
         context: int,
         end_ids: list[int],
         flash_attention: bool,
-        lookup_tokens: int = 0,
+        draft_tokens: int = 0,
+        draft: str = "",
         sequences: int = 1,
     ) -> None:
+        """Drafts come from the model ``draft``, or else from the prompt."""
         llama.llama_backend_init()
         loaded = llama.llama_model_load_from_file(
             os.fsencode(model), llama.llama_model_default_params()
@@ -42,7 +44,9 @@ class Engine:
         for row in range(_BATCH):
             self._batch.n_seq_id[row] = 1
         self._end_ids = end_ids
-        self._lookup = _lookup(lookup_tokens) if lookup_tokens else None
+        self._lookup = _lookup(draft_tokens) if draft_tokens and not draft else None
+        self._drafter = Engine(draft, threads, context, [], flash_attention) if draft else None
+        self._draft_tokens = draft_tokens
         self._cached: list[int] = []
 
     def generate(self, request: Request) -> Timed:
@@ -51,7 +55,7 @@ class Engine:
         ends = [] if request.ignore_eos else self._end_ids
         shared = sum(takewhile(bool, map(eq, self._cached, tokens[:-1])))
         self._keep(shared if request.continues else 0)
-        clock = Clock()
+        clock, drafted_before = Clock(), request.continues
         while rest := tokens[len(self._cached) :]:
             self._decode(rest[:_BATCH], outputs=int(len(rest) <= _BATCH))
         tokens.append(llama.llama_sampler_sample(sampler, self._context, -1))
@@ -61,6 +65,11 @@ class Engine:
             if self._lookup:
                 draft = self._lookup(tokens)[: end - len(tokens) - 1]
                 clock.skip()  # the search for a draft would cost next to nothing in C++
+            elif self._drafter:
+                count = min(self._draft_tokens, end - len(tokens) - 1)
+                wanted = Request(tokens, count, continues=drafted_before)
+                draft = self._drafter.generate(wanted)["token_ids"] if count else []
+                drafted_before = True
             known = len(tokens)
             self._decode([tokens[-1], *draft], outputs=1 + len(draft))
             for row, drafted in enumerate([*draft, None]):

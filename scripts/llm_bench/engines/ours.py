@@ -12,6 +12,7 @@ from llm_bench.timing import SAMPLED, Batch, Clock, Request, Timed
 from pipeline import Reply, StaticLLMPipeline
 
 _LONG_REPLY_PROMPT = 200
+_AT_RANDOM = {"temperature": 100, "top_k": 0, "top_p": 1}
 
 
 class Engine:
@@ -20,6 +21,7 @@ class Engine:
 
     def generate(self, request: Request) -> Timed:
         options = {"temperature": 0} if request.seed is None else SAMPLED | {"seed": request.seed}
+        options |= _AT_RANDOM if request.at_random else {}
         options |= {"max_new_tokens": request.new_tokens, "ignore_eos": request.ignore_eos}
         if not request.continues:
             self._llm.reset()

@@ -1,7 +1,7 @@
 """Common continuations in assistants' replies, for drafts where the conversation has no match.
 
 The table is counted from a text that ships with the package, in each model's own tokens. It holds
-nothing of a user's. docs/architecture.md says how the text was made.
+nothing of a user's. docs/drafts.md says how the text was made.
 """
 
 import gzip

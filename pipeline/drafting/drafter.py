@@ -1,0 +1,159 @@
+"""Makes one chain of drafts from all the sources, each draft with the chance that it is right."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median_low
+
+import numpy as np
+
+from pipeline.decoding.sampling import Sampler
+from pipeline.drafting.matches import Matches
+from pipeline.drafting.phrases import Guess, Phrases
+from pipeline.drafting.predictor import Chain, Predictor
+from pipeline.errors import PipelineError
+
+log = logging.getLogger(__name__)
+
+# Takes the chances of the drafts so far, and that of a predictor's usual guess. Says whether one
+# more guess is worth its time. Without that chance, it says whether one could be at best.
+Pays = Callable[[Sequence[float], float | None], bool]
+
+_HOPELESS = 0.08
+_SURE_MATCH = 0.86  # a predictor adds too little to that
+_USUAL_CHANCE = 0.6  # of a predictor's guess, until the reply shows otherwise
+_USUAL_RATE = 0.06
+_TRY_EVERY = 24  # tokens, a predictor that does not pay
+_SUREST, _MOST_BIAS = 0.98, 8
+_TRUST, _BIAS_RATE = 10, 0.1  # the guesses that stated chances count as at first; the rate later
+_GUESSES_TO_TIME = 15
+
+
+@dataclass
+class Sources:
+    """What the drafters of one model share."""
+
+    phrases: Callable[[], Phrases]  # where there is no predictor
+    predictor: Predictor | None = None
+    timings: deque[float] = field(default_factory=lambda: deque(maxlen=_GUESSES_TO_TIME))
+
+    @property
+    def guess_seconds(self) -> float | None:
+        return median_low(self.timings) if len(self.timings) > 2 else None
+
+    def load(self, wanted: Callable[[], bool]) -> None:
+        if predictor := self.predictor:
+            try:
+                predictor.load(wanted)
+            except PipelineError as error:
+                log.warning("Going on without %s: %s", predictor.description, error)
+                self.predictor = None
+        if not self.predictor and wanted():
+            self.phrases()
+
+
+class Drafter:
+    """For one sequence at a time."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._matches = Matches()
+        self._chain: Chain | None = None
+
+    def start(self, context: list[int]) -> None:
+        shared = self._matches.start(context)
+        if self._chain:
+            self._chain.cut_back(shared)
+        else:
+            self._sources.load(lambda: True)
+        self._predictor = self._sources.predictor
+        self._usual_chance, self._unasked = _USUAL_CHANCE, 0
+        self._bias, self._judged = 0.0, 0  # what the log-odds of its stated chances have lacked
+        # Its guesses, each with the draft that the next one went on from, until they are judged.
+        self._predicted: deque[tuple[Guess, int]] = deque()
+
+    def append(self, token: int) -> None:
+        self._matches.append(token)
+        self._unasked += 1
+        if self._predicted:
+            (guessed, chance), drafted = self._predicted.popleft()
+            hit, self._judged = guessed == token, self._judged + 1
+            self._bias += max(_BIAS_RATE, 5 / (_TRUST + self._judged)) * (hit - chance)
+            self._bias = min(max(self._bias, -_MOST_BIAS), _MOST_BIAS)
+            self._usual_chance += _USUAL_RATE * (hit - self._usual_chance)
+            if drafted != token:
+                self._predicted.clear()
+
+    def guesses(
+        self,
+        token_ids: list[int],
+        features: Sequence[np.ndarray],
+        sampler: Sampler,
+        room: int,
+        pays: Pays,
+    ) -> list[Guess]:
+        matches, survival = self._matches, 1.0
+        recent, match = matches.recent, matches.current
+        guesses: list[Guess] = []
+        self._predicted.clear()
+        while len(guesses) < room:
+            copied = matches.guess(match) if match else (0, 0.0)
+            guess = copied
+            if not self._sources.predictor:
+                guess = _combined(self._sources.phrases().after(recent), copied)
+            elif self._asks(guesses, copied[1], pays) and (
+                predicted := self._predict(token_ids, features, sampler, guesses)
+            ):
+                guess = _combined(predicted, copied)
+                self._predicted.append((predicted, guess[0]))
+            survival *= guess[1]
+            if survival < _HOPELESS:
+                break
+            guesses.append(guess)
+            recent.append(guess[0])
+            match = matches.advance(match, recent)
+        return guesses
+
+    def _asks(self, guesses: list[Guess], match_chance: float, pays: Pays) -> bool:
+        """A predictor can go on only from a draft that it has seen."""
+        if not self._predictor or len(self._predicted) < len(guesses):
+            return False
+        chances = [chance for _, chance in guesses]
+        return match_chance < _SURE_MATCH and (
+            pays(chances, self._usual_chance)
+            or (self._unasked >= _TRY_EVERY and pays(chances, None))
+        )
+
+    def _predict(
+        self,
+        token_ids: list[int],
+        features: Sequence[np.ndarray],
+        sampler: Sampler,
+        guesses: list[Guess],
+    ) -> Guess | None:
+        assert self._predictor
+        self._unasked, began = 0, time.perf_counter()
+        try:
+            chain = self._chain = self._chain or self._predictor.new_chain()
+            logits = chain.next(guesses[-1][0]) if guesses else chain.first(token_ids, features)
+            token, lead = sampler.guess(logits, self._predictor.token_ids, len(guesses))
+        except Exception as error:
+            log.debug("This reply goes on without %s: %s", self._predictor.description, error)
+            self._predictor = self._chain = None
+            return None
+        if self._judged:  # the first reads the prompt
+            self._sources.timings.append(time.perf_counter() - began)
+        lead = min(lead, _SUREST)
+        odds = math.exp(self._bias) * lead / (1 - lead)
+        return token, min(odds / (1 + odds), _SUREST)
+
+
+def _combined(first: Guess, second: Guess) -> Guess:
+    """The likelier token, given both guesses."""
+    (token, high), (other, low) = sorted((first, second), key=lambda guess: -guess[1])
+    if token == other:
+        return token, high + (1 - high) * low * 0.7
+    return token, high * (1 - low) / (1 - high * low)

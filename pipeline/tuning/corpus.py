@@ -1,0 +1,85 @@
+"""The text that a model has written, with its hidden states, in files that only grow."""
+
+import os
+from collections import deque
+from collections.abc import Generator
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.api.llm import StaticLLMPipeline
+from pipeline.drafting.head import normalised
+from pipeline.engine.sequence import Sequence
+from pipeline.tuning.conversations import Conversation, Conversations, Job
+
+_AT_ONCE = 48
+_PROMPT_ROWS = 32  # the rest of a prompt costs more to fit on than it teaches
+_TAPS = 3
+
+
+class Corpus:
+    """A row for each token that went through the model. Those of one reply follow each other."""
+
+    def __init__(self, folder: Path, hidden_size: int, rows: int) -> None:
+        """Keeps the first ``rows``. Any after them were being written at an interruption."""
+        self.rows = rows
+        self._dtypes = {
+            folder / "features.bin": np.dtype((np.float16, (_TAPS, hidden_size))),
+            # The token that follows, and the row's number within its reply.
+            folder / "tokens.bin": np.dtype((np.int32, 2)),
+        }
+        self.row_bytes = sum(dtype.itemsize for dtype in self._dtypes.values())
+        for file, dtype in self._dtypes.items():
+            file.touch()
+            self.rows = min(self.rows, file.stat().st_size // dtype.itemsize)
+        for file, dtype in self._dtypes.items():
+            os.truncate(file, self.rows * dtype.itemsize)
+
+    def arrays(self) -> list[np.ndarray]:
+        """The features ``[rows, taps, hidden_size]``, and the tokens ``[rows, 2]``."""
+        return [
+            np.memmap(file, dtype, "r", shape=self.rows) for file, dtype in self._dtypes.items()
+        ]
+
+    def append(self, features: np.ndarray, following: list[int]) -> None:
+        # A layer's input can be too large for fp16, and a head normalises it anyway.
+        inputs = features[:, : features.shape[1] // _TAPS * (_TAPS - 1)]
+        inputs[:] = normalised(inputs, _TAPS - 1)
+        arrays = features, np.column_stack([following, range(len(following))])
+        for (file, dtype), array in zip(self._dtypes.items(), arrays, strict=True):
+            with file.open("ab") as stream:
+                stream.write(array.astype(dtype.base).tobytes())
+        self.rows += len(following)
+
+
+def write(llm: StaticLLMPipeline, corpus: Corpus, seed: int) -> Generator[None, None, None]:
+    """Adds to ``corpus`` for as long as it is iterated. ``llm`` has been tapped."""
+    conversations = Conversations(llm, f"{seed} {corpus.rows}")
+    running: dict[Sequence, Conversation] = {}
+
+    def start(conversation: Conversation, job: Job) -> None:
+        sequence = llm._sequence(job.prompt, job.options, None, None)
+        sequence.features = deque()  # without a limit
+        running[sequence] = conversation
+        llm._driver.start(sequence)
+
+    try:
+        while True:
+            # A few more for each that has ended, so that even a short run finishes some.
+            for _ in range(min(_AT_ONCE - len(running), 4)):
+                start(conversation := conversations.new(), next(conversation))
+            llm._driver.step_until(lambda: any(each.is_finished for each in running))
+            for sequence in [each for each in running if each.is_finished]:
+                conversation = running.pop(sequence)
+                if sequence.reply is None:
+                    raise sequence.error or AssertionError
+                rows = list(sequence.features)[-len(sequence.reply.token_ids) - _PROMPT_ROWS :]
+                corpus.append(np.stack(rows), sequence.token_ids[-len(rows) :])
+                try:
+                    start(conversation, conversation.send(sequence.reply))
+                except StopIteration:
+                    continue
+            yield
+    finally:
+        for sequence in running:
+            sequence.close()

@@ -1,0 +1,170 @@
+"""Teaches a head the model's own distribution for the tokens of a corpus."""
+
+from pathlib import Path
+from pickle import UnpicklingError
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipeline.device.tables import Tables
+from pipeline.drafting.head import normalised
+from pipeline.drafting.head_file import HeadWeights, signature_ids
+from pipeline.graph.draft_head import HeadShape, Tensors
+from pipeline.tuning.corpus import Corpus
+from pipeline.tuning.network import Network
+
+_TOKENS = 8192  # the commonest, which are all that the head can guess
+_SLICES, _SLICE_ROWS = 16, 192  # of a batch
+_SLICES_AT_ONCE = 4
+_DRAFTS = 3
+_SAMPLE_ROWS = 8192  # for the features' means and spreads
+_MATRIX_RATE, _VECTOR_RATE, _WEIGHT_DECAY, _MOMENTUM = 0.025, 0.003, 0.15, 0.9
+_WARM_UP_STEPS = 10
+_NOISE = 0.3  # on the features, against learning the corpus by heart
+_REGRESSION = 1.0
+_TEACHER_TEMPERATURE = 0.8
+_JUDGED_EVERY = 8
+
+
+class Fit:
+    def __init__(self, shape: HeadShape, corpus: Corpus, tables: Tables, seed: int) -> None:
+        self._shape, self._tables, self._seed = shape, tables, seed
+        self._features, self._tokens = corpus.arrays()
+        self._dtype = torch.bfloat16 if _has_bf16() else torch.float32
+        counts = np.bincount(self._tokens[:, 0], minlength=shape.vocabulary)
+        self._token_ids = np.sort(np.argsort(-counts, kind="stable")[:_TOKENS]).astype(np.int32)
+
+        sample = self._features[:: max(corpus.rows // _SAMPLE_ROWS, 1)].astype(np.float32)
+        sample = sample[sample[:, -1].any(axis=1)]  # the rows that have a final state
+        flat = normalised(sample, len(shape.taps))
+        self._mean, self._scale = flat.mean(axis=0), 1 / (flat.std(axis=0) + 0.01)
+        final = torch.from_numpy(sample[:, -1])
+        self._final_mean, self._final_size = final.mean(0), final.std(0, correction=0) + 1e-3
+
+        torch.manual_seed(seed)
+        output = torch.from_numpy(tables.output_rows(self._token_ids))
+        self._network = Network(shape, output, self._final_mean, self._final_size)
+        self._teacher_bias = (self._network.bias.detach() / _TEACHER_TEMPERATURE).to(self._dtype)
+        self._network.output = self._network.output.to(self._dtype)
+        self._velocities = [torch.zeros_like(each) for each in self._network.matrices.values()]
+        vectors = [*self._network.gains.values(), self._network.bias]
+        self._adam = torch.optim.Adam(vectors, betas=(0.9, 0.98))
+        self.steps = 0
+
+    @property
+    def epochs(self) -> float:
+        return self.steps * _SLICES * _SLICE_ROWS / max(len(self._tokens), _SLICES * _SLICE_ROWS)
+
+    def step(self, done: float) -> float:
+        """One batch, with so much of the run done. Returns the share of right first drafts."""
+        self._network.zero_grad()
+        # Small parts keep their logits in the CPU's caches, and need no fresh pages.
+        parts = np.split(self._batch_rows(), _SLICES // _SLICES_AT_ONCE)
+        right, guesses = np.sum([self._add_gradients(rows) for rows in parts], axis=0)
+        self.steps += 1
+        share = min(self.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.01)
+        self._adam.param_groups[0]["lr"] = share * _VECTOR_RATE
+        self._adam.step()
+        self._step_matrices(share * _MATRIX_RATE)
+        return right / max(guesses, 1)
+
+    def head(self, made_with: dict[str, object]) -> HeadWeights:
+        signature = self._tables.output_rows(signature_ids(self._shape.vocabulary))
+        tensors: Tensors = {"token_ids": self._token_ids, "signature": signature.astype(np.float16)}
+        tensors |= {"feature_mean": self._mean, "feature_scale": self._scale}
+        return HeadWeights(self._shape, tensors | self._network.tensors(), made_with)
+
+    def save(self, file: Path) -> None:
+        state = self.steps, self._network.state_dict(), self._adam.state_dict(), self._velocities
+        with file.open("wb") as stream:
+            torch.save(state, stream)
+
+    def restore(self, file: Path) -> bool:
+        """False if a power cut has left no whole file."""
+        try:
+            self.steps, network, adam, self._velocities = torch.load(file, weights_only=True)
+        except (OSError, EOFError, RuntimeError, UnpicklingError):
+            return False
+        self._network.load_state_dict(network)
+        self._adam.load_state_dict(adam)
+        return True
+
+    def _batch_rows(self) -> np.ndarray:
+        """``[slices, rows]``. An epoch takes each slice once, and cuts them somewhere new."""
+        rows = len(self._tokens)
+        count = max(rows // _SLICE_ROWS, _SLICES)
+        epoch, batch = divmod(self.steps, count // _SLICES)
+        random = np.random.default_rng([self._seed, epoch])
+        starts = random.permutation(count) * _SLICE_ROWS + random.integers(_SLICE_ROWS)
+        chosen = starts[batch * _SLICES :][:_SLICES]
+        return (chosen[:, None] + np.arange(_SLICE_ROWS + _DRAFTS)) % rows
+
+    def _add_gradients(self, rows: np.ndarray) -> tuple[int, int]:
+        """Counts the right first drafts, and all. A slice's last rows are only targets."""
+        network, stored = self._network, self._features[rows]
+        tokens, numbers = self._tokens[rows].transpose(2, 0, 1)
+        given = stored[:, :_SLICE_ROWS].reshape(len(rows) * _SLICE_ROWS, -1)
+        features = torch.from_numpy((normalised(given, stored.shape[2]) - self._mean) * self._scale)
+        features = features.view(len(rows), _SLICE_ROWS, -1)
+        features += _NOISE * torch.randn(features.shape[1:])
+        embeddings = torch.from_numpy(self._tables.output_rows(tokens.ravel())).view(
+            *rows.shape, -1
+        )
+        firsts = torch.from_numpy(np.arange(rows.shape[1]) - numbers)
+        final = torch.from_numpy(stored[:, :, -1]).float()
+        has_final, final = final.any(2), (final - self._final_mean) / self._final_size
+
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            drafts = network(features, embeddings, firsts[:, :_SLICE_ROWS], _DRAFTS)
+        output, bias = network.output, network.bias
+        sharpened = (final / _TEACHER_TEMPERATURE).to(self._dtype)
+        teacher = functional.linear(sharpened, output, self._teacher_bias).softmax(2)
+        loss, right = torch.zeros(()), (0, 0)
+        for step, predicted in enumerate(drafts):
+            own = torch.arange(0, _SLICE_ROWS, 2**step)
+            later = own + step + 1
+            valid = has_final[:, later] & (firsts[:, later] == firsts[:, own])
+            slices, columns = valid.nonzero(as_tuple=True)
+            target, predicted = (slices, later[columns]), predicted[valid]
+            # The gradient of the cross-entropy, by hand: autograd would keep much more of it.
+            with torch.no_grad():
+                logits = functional.linear(predicted.to(self._dtype), output, bias.to(self._dtype))
+                found, expected = logits.softmax(1), teacher[target]
+                if not step:  # on some rows, since that takes long
+                    hits = found[::_JUDGED_EVERY].argmax(1) == expected[::_JUDGED_EVERY].argmax(1)
+                    right = int(hits.sum()), len(hits)
+                errors = found.sub_(expected)
+            loss = loss + (predicted * (errors @ output)).sum() + bias @ errors.sum(0).float()
+            distance = functional.smooth_l1_loss(predicted, final[target], reduction="sum")
+            loss = loss + _REGRESSION * distance / final.shape[2]
+        (loss / (_SLICES * _SLICE_ROWS)).backward()
+        return right
+
+    @torch.no_grad()
+    def _step_matrices(self, rate: float) -> None:
+        """Muon. torch's own always computes in bf16, which most laptops' CPUs lack."""
+        for matrix, velocity in zip(self._network.matrices.values(), self._velocities, strict=True):
+            velocity.lerp_(matrix.grad, 1 - _MOMENTUM)
+            direction = _orthogonal(matrix.grad.lerp_(velocity, _MOMENTUM).to(self._dtype))
+            matrix.mul_(1 - rate * _WEIGHT_DECAY)
+            matrix.sub_(direction, alpha=rate * max(1, len(matrix) / matrix.shape[1]) ** 0.5)
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    """Brings the singular values near 1, by Newton-Schulz steps with Muon's coefficients."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonal(matrix.T.contiguous()).T
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(
+            gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445
+        )
+    return matrix
+
+
+def _has_bf16() -> bool:
+    found = torch.cpu.get_capabilities()
+    return bool(found.get("avx512_bf16") or found.get("amx_bf16"))

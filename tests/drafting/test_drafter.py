@@ -1,0 +1,138 @@
+"""What is drafted. tests/engine/test_speculation.py shows that it changes no reply."""
+
+import numpy as np
+import pytest
+
+from pipeline.decoding.options import Options
+from pipeline.decoding.sampling import Sampler
+from pipeline.drafting.drafter import Drafter, Sources
+from pipeline.drafting.phrases import Phrases
+from pipeline.drafting.predictor import Chain, Predictor
+from pipeline.store import Store
+from tests.text.vocabularies import pair
+
+PASSAGE = list(range(100, 140))
+PHRASES = Phrases.counted([1, 2, 3, 4, 5] * 30 + [9, 2, 7] * 20)
+SIZE = 1000
+
+
+class Counting(Predictor, Chain):
+    """Expects each token to be one more than the last."""
+
+    description, cost = "a counter", 0.1
+
+    def __init__(self, lead=12.0):
+        self.lead, self.calls = lead, 0
+
+    def load(self, wanted=None):
+        pass
+
+    def new_chain(self):
+        return self
+
+    def first(self, token_ids, features):
+        return self.next(token_ids[-1])
+
+    def next(self, token):
+        self.calls += 1
+        return np.float32(self.lead) * (np.arange(SIZE) == token + 1)
+
+    def cut_back(self, length):
+        pass
+
+
+class Drafting:
+    def __init__(self, context, predictor=None):
+        self.drafter = Drafter(Sources(lambda: PHRASES, predictor))
+        self.start(context)
+
+    def start(self, context):
+        self.context = list(context)
+        self.drafter.start(context)
+
+    def append(self, token):
+        self.context.append(token)
+        self.drafter.append(token)
+
+    def guesses(self, room):
+        sampler = Sampler(Options(temperature=0), {}, self.context, SIZE, ())
+        return self.drafter.guesses(
+            self.context, [], sampler, room, lambda _, usual: usual is None or usual > 0.3
+        )
+
+
+def tokens(guesses):
+    return [token for token, _ in guesses]
+
+
+def test_an_earlier_passage_is_copied_and_trusted_more_the_longer_it_matches():
+    guesses = [Drafting(PASSAGE + PASSAGE[:count]).guesses(2) for count in (2, 4, 25)]
+    assert list(map(tokens, guesses)) == [[102, 103], [104, 105], [125, 126]]
+    first, second, third = (each[0][1] for each in guesses)
+    assert 0 < first < second < third < 1
+
+
+def test_the_longest_match_wins_over_the_latest():
+    context = [50, 51, 52, 60, 99, 52, 70, 50, 51, 52]
+    assert tokens(Drafting(context).guesses(1)) == [60]
+
+
+def test_a_phrase_is_continued_where_nothing_matches():
+    assert tokens(Drafting([1, 2]).guesses(3)) == [3, 4, 5]
+    assert tokens(Drafting([9, 2]).guesses(1)) == [7]
+    assert Drafting(PASSAGE).guesses(3) == []
+
+
+def test_a_reply_that_does_not_copy_is_soon_drafted_less():
+    drafter = Drafting([token for n in range(40) for token in (50, 51, 200 + n)] + [50, 51])
+    [(_, at_first)] = drafter.guesses(1)
+    for token in (token for n in range(20) for token in (300 + n, 50, 51)):
+        drafter.append(token)
+    assert drafter.guesses(1)[0][1] < at_first / 2
+
+
+def test_another_conversation_leaves_no_drafts():
+    drafter = Drafting(PASSAGE * 2)
+    drafter.start(PASSAGE[5:15])
+    assert drafter.guesses(3) == []
+
+
+def test_the_shipped_phrases_are_in_each_models_own_tokens():
+    for kind in ("smollm", "gpt2"):
+        tokenizer = pair(kind).ours
+        token, chance = Phrases.of(kind, tokenizer, Store()).after(tokenizer.encode(" as well"))
+        assert (tokenizer.decode([token]), chance > 0.2) == (" as", True)
+
+
+def test_a_sure_predictor_wins_over_a_short_match_and_an_unsure_one_does_not():
+    context = [50, 51, 70, 9, 50, 51]
+    assert tokens(Drafting(context, Counting()).guesses(3)) == [52, 53, 54]
+    assert tokens(Drafting(context, Counting(lead=5)).guesses(1)) == [70]
+
+
+def test_a_long_match_spares_the_predictor():
+    predictor, passage = Counting(), PASSAGE[::-1]
+    assert tokens(Drafting(passage + passage[:25], predictor).guesses(7)) == passage[25:32]
+    assert predictor.calls == 0
+
+
+def test_a_predictor_that_is_always_wrong_is_seldom_asked_and_one_that_recovers_is_again():
+    drafting = Drafting([5], predictor := Counting())
+
+    def calls_during(text):
+        predictor.calls = 0
+        for token in text:
+            drafting.guesses(1)
+            drafting.append(token)
+        return predictor.calls
+
+    calls_during(range(990, 950, -1))
+    assert 1 <= calls_during(range(950, 850, -1)) <= 5
+    calls_during(range(10, 400))
+    assert calls_during(range(400, 450)) == 50
+
+
+@pytest.mark.parametrize("lead", [np.nan, np.inf])
+def test_a_predictor_that_fails_leaves_the_matches(lead):
+    with np.errstate(invalid="ignore"):
+        assert tokens(Drafting([50, 51, 70, 9, 50, 51], Counting(lead)).guesses(1)) == [70]

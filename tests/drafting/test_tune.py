@@ -1,0 +1,96 @@
+"""``static-llm tune``, on tiny models."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from pipeline import StaticLLMPipeline, StorageError
+from pipeline.drafting import head_file
+from pipeline.store import Store
+from pipeline.tuning import run
+from pipeline.tuning.corpus import Corpus
+from tests.engine.helpers import GREEDY, outcome, random_ids
+
+
+def command(*arguments):
+    arguments = [sys.executable, "-m", "pipeline", *map(str, arguments)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+
+
+def test_the_command_fits_a_head_that_is_then_used(tiny, tmp_path):
+    model = tiny("gpt2").ir
+    done = command("tune", "--model", model, "--minutes", 0.05, "--cache-dir", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"[\d.]+ tokens a step, and [\d.]+ times the speed", done.stdout)
+    assert not list(tmp_path.glob(".tuning/*/*"))
+    tuned, plain = (
+        StaticLLMPipeline(model, "CPU", cache_dir=tmp_path, speculate=on) for on in (True, False)
+    )
+    assert (tuned.draft, plain.draft) == ("its tuned draft head", None)
+    replies = (llm.generate(random_ids(9), max_new_tokens=30, **GREEDY) for llm in (tuned, plain))
+    assert outcome(next(replies)) == outcome(next(replies))
+
+
+def test_an_interrupted_run_goes_on_in_either_part_and_replaces_an_earlier_head(
+    tiny, tmp_path, monkeypatch
+):
+    options = {"model": tiny("llama").ir, "cache_dir": tmp_path}
+    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
+    assert run.tune(options, 0.001, 0, lambda doing, seconds: None).is_default
+    seen = []
+
+    def stopping_at(part, count):
+        def progress(doing, seconds):
+            seen.append((doing, seconds))
+            if sum(earlier.startswith(part) for earlier, _ in seen) == count:
+                with pytest.raises(StorageError, match="Another process is tuning"):
+                    run.tune(options, 1, 7, progress)
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            run.tune(options, minutes, 7, progress)
+        (file,) = tmp_path.glob(".tuning/*/state.json")
+        return file.parent, json.loads(file.read_bytes())
+
+    minutes = 10
+    folder, first = stopping_at("Writing", 2)
+    before = Corpus(folder, 64, first["rows"]).arrays()[1].copy()
+    with (folder / "tokens.bin").open("ab") as stream:
+        stream.write(b"half a row")
+    _, second = stopping_at("Writing", 4)
+    tokens = Corpus(folder, 64, second["rows"]).arrays()[1].copy()
+    assert np.array_equal(tokens[: len(before)], before)
+    assert tokens[len(before), 1] == 0 and tokens.max() < 512
+
+    monkeypatch.setattr(run, "_WRITING_SHARE", 0)
+    _, third = stopping_at("Fitting", 3)
+    assert third["rows"] == second["rows"] and third["fitting_seconds"] > 0
+    seen.clear()
+    monkeypatch.setattr(run, "_FITTING_SHARE", 1)
+    tuned = run.tune(options, minutes, 7, lambda *report: seen.append(report))
+    assert sum(doing.startswith("Fitting") for doing, _ in seen) == run._MOST_EPOCHS - 2
+    assert head_file.read(tuned.file).made_with["seed"] == 7
+    heads = [entry.path for entry in Store(tmp_path).entries() if entry.kind == "heads"]
+    assert heads == [tuned.file.parent]
+
+    assert not run.tune(options, 1e-6, 0, lambda *report: None).is_default
+    assert tuned.file.exists()
+
+
+def test_a_corpus_that_has_lost_its_end_keeps_its_whole_rows(tmp_path):
+    Corpus(tmp_path, 4, 0).append(np.ones((5, 12), np.float32), [1, 2, 3, 4, 5])
+    os.truncate(tmp_path / "features.bin", 3 * 24 + 5)
+    assert Corpus(tmp_path, 4, 5).arrays()[1][:, 0].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["tune", "--minutes", "nan"], ["tune", "--seed", "-1"], ["tuen"], []], ids=str
+)
+def test_bad_arguments_get_the_usage(arguments):
+    done = command(*arguments)
+    assert (done.returncode, done.stderr[:17]) == (2, "usage: static-llm")

@@ -67,7 +67,8 @@ class Admission:
 
     def sweep(self) -> None:
         """Takes back the caches of those that have finished."""
-        if self._release_finished() and all(each.cache for each in self.wanted()):
+        self._release_finished()
+        if all(each.cache for each in self.wanted()):
             self._caches.trim()
 
     def set_all_aside(self) -> None:
@@ -96,12 +97,11 @@ class Admission:
             leader.urgency = min(leader.urgency, len(sequence.token_ids))
         return sequence.follows
 
-    def _release_finished(self) -> bool:
+    def _release_finished(self) -> None:
         finished = [sequence for sequence in self._sequences if sequence.is_finished]
         for sequence in finished:
             self._set_aside(sequence, is_latest=sequence.reply is not None)
             del self._sequences[sequence]
-        return bool(finished)
 
     def _set_aside(self, sequence: Sequence, is_latest: bool = False) -> None:
         if (cache := sequence.cache) is not None:

@@ -5,6 +5,7 @@ from pipeline.device.kv_cache import KVCache, Snapshot, State
 _FEW_TOKENS = 16  # so few are as quick to compute again
 # A state is copied whole, so more than this must be its own: an eighth, or else this many tokens.
 _MANY_TOKENS = 128
+_MOST_STATES = 64  # every request is compared with each
 
 
 class PrefixCache:
@@ -23,6 +24,7 @@ class PrefixCache:
         if not all(_is_worth_keeping(cache, _shared(cache, state)) for state in self.states):
             return
         self.states = [s for s in self.states if _is_worth_keeping(s, _shared(s, cache))]
+        del self.states[: 1 - _MOST_STATES]
         self.drop_down_to(room - size)
         self.states.append(cache.snapshot())
 

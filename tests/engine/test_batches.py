@@ -5,6 +5,7 @@ import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from random import Random
 
 import numpy as np
@@ -243,6 +244,15 @@ def test_turns_that_leave_out_their_thinking_keep_one_state(tiny):
     assert len(engine_of(llm).caches._kept.states) <= 2
 
 
+def test_only_the_latest_conversations_are_kept_however_much_memory_is_spare(tiny):
+    prompts = [random_ids(20, seed=seed) for seed in range(100)]
+    with load(tiny("llama").ir, spare_cache_mb=1000) as llm:
+        for prompt in prompts:
+            llm.generate(prompt, max_new_tokens=1)
+        assert len(engine_of(llm).caches._kept.states) == 64
+        assert llm.generate(prompts[40], max_new_tokens=1).cached_tokens == 19
+
+
 def test_one_requests_nan_or_error_touches_no_other(tiny, tmp_path):
     def refuse(done, total):
         raise SystemExit
@@ -314,3 +324,17 @@ def test_finished_requests_leave_one_cache_and_nothing_else(llm):
     llm.prepare()
     assert alive() <= before + 1
     assert (engine_of(llm).caches._busy, len(engine_of(llm).caches._idle)) == ([], 1)
+
+
+def test_cancelled_requests_leave_one_cache(plain):
+    cancel = threading.Event()
+    streams = [plain.stream(prompt, cancel=cancel, **GREEDY) for prompt in PROMPTS[:4]]
+    for stream in streams:
+        next(stream)
+    caches = engine_of(plain).caches
+    assert len(caches._busy) == 4
+    cancel.set()
+    for stream in streams:
+        with suppress(Cancelled):
+            list(stream)
+    assert (caches._busy, len(caches._idle)) == ([], 1)

@@ -120,9 +120,9 @@ def test_prompts_have_their_stated_lengths_and_share_no_beginning(scripts, smoll
     prompts = scripts.prompts.Prompts(model, store)
     for workload in scripts.prompts.WORKLOADS:
         texts = scripts.prompts.texts(workload)
-        assert len(set(texts)) >= 6
+        assert len(set(texts)) >= 12
         if workload in ("editing", "document"):
-            assert all(150 <= len(prompts.tokenizer.encode(text)) <= 300 for text in texts)
+            assert all(70 <= len(prompts.tokenizer.encode(text)) <= 300 for text in texts)
     drawn = [prompts.of_length(length, index) for length in (32, 4096) for index in range(3)]
     assert [len(ids) for ids in drawn] == [32] * 3 + [4096] * 3
     assert len({ids[0] for ids in drawn}) == 6

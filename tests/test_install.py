@@ -110,9 +110,10 @@ class TestWithACompiler:
     def test_it_is_on_the_c_path(self, installed):
         assert installed.probe() == ("native", installed.site)
 
-    def test_it_holds_the_two_packages_with_their_data(self, installed):
+    def test_it_holds_the_command_and_the_two_packages_with_their_data(self, installed):
         names = {entry.name for entry in installed.site.iterdir() if entry.suffix != ".dist-info"}
-        assert names == {"kvcopy", "pipeline"}
+        assert names == {"bin", "kvcopy", "pipeline"}
+        assert [file.stem for file in (installed.site / "bin").iterdir()] == ["static-llm"]
         assert files_in(installed.site) == files_in(installed.clone)
 
     def test_it_chats(self, installed, tiny):

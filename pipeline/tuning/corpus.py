@@ -35,11 +35,15 @@ class Corpus:
         for file, dtype in self._dtypes.items():
             os.truncate(file, self.rows * dtype.itemsize)
 
-    def arrays(self) -> list[np.ndarray]:
-        """The features ``[rows, taps, hidden_size]``, and the tokens ``[rows, 2]``."""
-        return [
-            np.memmap(file, dtype, "r", shape=self.rows) for file, dtype in self._dtypes.items()
-        ]
+    def features(self, rows: np.ndarray) -> np.ndarray:
+        """``[*rows.shape, taps, hidden_size]``. No mapping stays, so nor do its pages."""
+        (file, dtype), _ = self._dtypes.items()
+        return np.memmap(file, dtype, "r", shape=self.rows)[rows]
+
+    def tokens(self) -> np.ndarray:
+        """``[rows, 2]``."""
+        _, (file, dtype) = self._dtypes.items()
+        return np.fromfile(file, dtype, self.rows)
 
     def append(self, features: np.ndarray, following: list[int]) -> None:
         # A layer's input can be too large for fp16, and a head normalises it anyway.

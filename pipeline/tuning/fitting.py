@@ -31,12 +31,13 @@ _JUDGED_EVERY = 8
 class Fit:
     def __init__(self, shape: HeadShape, corpus: Corpus, tables: Tables, seed: int) -> None:
         self._shape, self._tables, self._seed = shape, tables, seed
-        self._features, self._tokens = corpus.arrays()
+        self._corpus, self._tokens = corpus, corpus.tokens()
         self._dtype = torch.bfloat16 if _has_bf16() else torch.float32
         counts = np.bincount(self._tokens[:, 0], minlength=shape.vocabulary)
         self._token_ids = np.sort(np.argsort(-counts, kind="stable")[:_TOKENS]).astype(np.int32)
 
-        sample = self._features[:: max(corpus.rows // _SAMPLE_ROWS, 1)].astype(np.float32)
+        sample = corpus.features(np.arange(0, corpus.rows, corpus.rows // _SAMPLE_ROWS + 1))
+        sample = sample.astype(np.float32)
         sample = sample[sample[:, -1].any(axis=1)]  # the rows that have a final state
         flat = normalised(sample, len(shape.taps))
         self._mean, self._scale = flat.mean(axis=0), 1 / (flat.std(axis=0) + 0.01)
@@ -103,7 +104,7 @@ class Fit:
 
     def _add_gradients(self, rows: np.ndarray) -> tuple[int, int]:
         """Counts the right first drafts, and all. A slice's last rows are only targets."""
-        network, stored = self._network, self._features[rows]
+        network, stored = self._network, self._corpus.features(rows)
         tokens, numbers = self._tokens[rows].transpose(2, 0, 1)
         given = stored[:, :_SLICE_ROWS].reshape(len(rows) * _SLICE_ROWS, -1)
         features = torch.from_numpy((normalised(given, stored.shape[2]) - self._mean) * self._scale)

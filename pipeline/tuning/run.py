@@ -1,6 +1,5 @@
 """A whole run: writing text, fitting a head on it, and timing the result."""
 
-import gc
 import json
 import shutil
 import time
@@ -84,7 +83,6 @@ def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress)
             progress("Timing", 60 * minutes - seconds)
             with StaticLLMPipeline(**options, draft=file) as drafting:
                 trial = try_head(drafting, seconds)
-            gc.collect()  # Windows cannot delete files that are still mapped
             shutil.rmtree(folder)
     with StaticLLMPipeline(**options) as llm, llm._driver.between_steps() as engine:
         chosen = engine.sources and engine.sources.predictor

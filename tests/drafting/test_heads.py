@@ -167,6 +167,14 @@ print(bool(llm._driver._engine.sources.timings), "torch" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True False\n"
 
 
+def test_the_default_model_has_a_small_head_that_says_how_it_was_made():
+    (file,) = choice._SHIPPED.glob("*.safetensors")
+    made_with = head_file.read(file).made_with
+    assert file.stat().st_size <= 15e6
+    assert made_with["model"] == "HuggingFaceTB/SmolLM2-360M-Instruct"
+    assert {"seed", "minutes"} <= made_with.keys()
+
+
 def test_a_head_on_disk_serves_only_its_own_model(tiny, tmp_path, monkeypatch):
     head = head_file.read(HEAD)
     monkeypatch.setattr(choice, "_SHIPPED", tmp_path)

@@ -59,11 +59,11 @@ def test_an_interrupted_run_goes_on_in_either_part_and_replaces_an_earlier_head(
 
     minutes = 10
     folder, first = stopping_at("Writing", 2)
-    before = Corpus(folder, 64, first["rows"]).arrays()[1].copy()
+    before = Corpus(folder, 64, first["rows"]).tokens()
     with (folder / "tokens.bin").open("ab") as stream:
         stream.write(b"half a row")
     _, second = stopping_at("Writing", 4)
-    tokens = Corpus(folder, 64, second["rows"]).arrays()[1].copy()
+    tokens = Corpus(folder, 64, second["rows"]).tokens()
     assert np.array_equal(tokens[: len(before)], before)
     assert tokens[len(before), 1] == 0 and tokens.max() < 512
 
@@ -85,7 +85,7 @@ def test_an_interrupted_run_goes_on_in_either_part_and_replaces_an_earlier_head(
 def test_a_corpus_that_has_lost_its_end_keeps_its_whole_rows(tmp_path):
     Corpus(tmp_path, 4, 0).append(np.ones((5, 12), np.float32), [1, 2, 3, 4, 5])
     os.truncate(tmp_path / "features.bin", 3 * 24 + 5)
-    assert Corpus(tmp_path, 4, 5).arrays()[1][:, 0].tolist() == [1, 2, 3]
+    assert Corpus(tmp_path, 4, 5).tokens()[:, 0].tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -123,16 +123,16 @@ class CallOutExecutor(Executor):
                 raise NumericalError
 
     def logits(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        done = 0
+        done, widths = 0, self._head_widths
         while (left := len(rows) - done) > 0:
-            width = next((n for n in self._head_widths if n >= left), self._head_widths[-1])
-            width = width if width == 1 or self._head_is_exact(width) else 1
-            taken = list(rows[done : done + width])
+            width = next((n for n in widths if n >= left), widths[-1])
+            is_shared = left > 1 and self._head_is_exact(width)
+            taken = list(rows[done : done + (width if is_shared else 1)])
             given = {name: self._buffers.arrays[name][taken] for name in self._last_inputs}
-            logits = self._run_head(given, width)
+            logits = self._run_head(given, width if is_shared else widths[0])
             self._final[taken] = self._row_buffers.arrays[HIDDEN][: len(taken)]
             yield from logits[: len(taken)]
-            done += width
+            done += len(taken)
 
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         cache.tokens += token_ids  # each call-out has put its rows in place, to attend to them
@@ -156,13 +156,13 @@ class CallOutExecutor(Executor):
         return self._exact_heads[wide]
 
     def _try_head(self, wide: int) -> bool:
-        arrays = self._row_buffers.arrays
+        arrays, narrow = self._row_buffers.arrays, self._head_widths[0]
         for seed in range(0, TRIAL_ROWS, wide):
             random = np.random.RandomState(seed)
             given = {n: random.standard_normal(arrays[n][:wide].shape) for n in self._last_inputs}
             for row, expected in enumerate(self._run_head(given, wide)[:wide].copy()):
-                alone = self._run_head({name: rows[row, None] for name, rows in given.items()}, 1)
-                if not np.array_equal(alone[0], expected):
+                alone = {name: rows[row, None] for name, rows in given.items()}
+                if not np.array_equal(self._run_head(alone, narrow)[0], expected):
                     return False
         return True
 

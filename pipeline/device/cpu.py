@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -28,7 +29,11 @@ _TRIAL_FORMATS = [
 _VNNI_ROWS = Rows(
     decode=1, prefill=(32, 128), balance=9, drafting_prefill=(4, 8, 16, 128), head=(1, 4, 8)
 )
-_OTHER_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafting_prefill=(4, 32))
+_INT8_ROWS = Rows(
+    decode=1, prefill=(32,), balance=3, drafting_prefill=(2, 4, 8, 32), head=(1, 2, 4)
+)
+# The floating-point kernel for one row adds up in its own order, so no wider head could agree.
+_OTHER_ROWS = replace(_INT8_ROWS, head=(2, 4))
 
 
 def cpu_profile(overrides: Properties) -> Profile:
@@ -59,8 +64,10 @@ def cpu_profile(overrides: Properties) -> Profile:
 
     def rows(geometry: Geometry) -> Rows:
         formats = geometry.weight_formats
-        kinds = (SYMMETRIC_INT8 if each.dtype == "int8" else each for each in formats)
-        return _VNNI_ROWS if all(map(form.has_vnni, kinds)) else _OTHER_ROWS
+        kinds = {SYMMETRIC_INT8 if each.dtype == "int8" else each for each in formats}
+        if all(map(form.has_vnni, kinds)):
+            return _VNNI_ROWS
+        return _INT8_ROWS if kinds == {SYMMETRIC_INT8} else _OTHER_ROWS
 
     return Profile(
         device="CPU",

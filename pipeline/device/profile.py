@@ -24,7 +24,7 @@ class Rows:
     # With speculation, one of these applies: a wider decode graph, or other graphs, for drafts too.
     drafting_decode: int | None = None
     drafting_prefill: tuple[int, ...] | None = None
-    head: tuple[int, ...] = (1,)
+    head: tuple[int, ...] = (1,)  # the first takes a single row, and the others must agree with it
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from functools import cached_property
 
 import numpy as np
+import openvino as ov
 
 from pipeline.device.stages import Stage
 from pipeline.errors import UnsupportedModel
 from pipeline.graph.mapped import MappedFile
-from pipeline.graph.static import HEAD, Graphs, segment_name
+from pipeline.graph.static import TABLES, Graphs
 from pipeline.graph.weights import Projection, find_projections, find_tables
 
 
@@ -26,15 +27,18 @@ class Tables:
         return self._input.rows(token_ids)
 
     @cached_property
+    def _nodes(self) -> list[ov.Node]:
+        return self._stage.read(TABLES).get_ops()
+
+    @cached_property
     def _output(self) -> Projection:
-        (found,) = find_projections(self._stage.read(HEAD).get_ops())
+        (found,) = find_projections(self._nodes)
         if not found.node.get_transpose_b():
             raise UnsupportedModel("A draft head cannot read this model's output layer.")
         return found
 
     @cached_property
     def _input(self) -> Projection:
-        tables = find_tables(self._stage.read(segment_name(0)).get_ops())
-        if not (found := [each for each in tables if each.stored.shape[0] == self.vocabulary]):
+        if not (found := find_tables(self._nodes)):
             raise UnsupportedModel("A draft head cannot read this model's embeddings.")
         return found[0]

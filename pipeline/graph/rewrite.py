@@ -53,6 +53,7 @@ class Rewritten:
     body: list[ov.Model]  # the whole of it, or its segments
     head: ov.Model
     geometry: Geometry
+    tables: ov.Model | None = None  # the embeddings and the output layer, as they were exported
 
 
 def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheType) -> Rewritten:
@@ -93,8 +94,16 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
     head = model_of([logits], "head")
     if not form.call_out:
         return Rewritten([model_of(outputs, "body")], head, geometry)
-    _fit_to_kernels(projections, nodes, form)
-    return Rewritten(cut([*builder.results, [hidden]], positions), head, geometry)
+    tables = _tables(logits, head_projection, nodes)
+    _fit_to_kernels(projections, head_projection, nodes, form)
+    return Rewritten(cut([*builder.results, [hidden]], positions), head, geometry, tables)
+
+
+def _tables(logits: ov.Node, head: Projection, nodes: list[ov.Node]) -> ov.Model:
+    """A copy of the output layer and of the token lookups, which later changes leave alone."""
+    vocabulary = head.stored.shape[0]
+    lookups = [ops.result(t.node) for t in find_tables(nodes) if t.stored.shape[0] == vocabulary]
+    return model_of([logits, *lookups], "tables").clone()
 
 
 def _held_bytes(projection: Projection, form: GraphForm) -> int:
@@ -102,14 +111,16 @@ def _held_bytes(projection: Projection, form: GraphForm) -> int:
     return projection.stored.get_byte_size() * (2 if widened else 1)
 
 
-def _fit_to_kernels(projections: list[Projection], nodes: list[ov.Node], form: GraphForm) -> None:
+def _fit_to_kernels(
+    projections: list[Projection], head: Projection, nodes: list[ov.Node], form: GraphForm
+) -> None:
     """Writes each projection so that the CPU runs it quickly, and alike at any row count."""
     int8 = [p for p in projections if integer.qualifies(p) and not form.has_vnni(p.format)]
     if form.has_vnni(integer.SYMMETRIC_INT8):
         integer.make_symmetric(int8)
-    elif int8 and form.integer_projections:
-        integer.use_integer_arithmetic(int8)
-        integer.decompress_after_lookup(find_tables(nodes))
+    elif form.integer_projections:
+        integer.use_integer_arithmetic([*int8, head] if integer.qualifies(head) else int8)
+        integer.decompress_after_lookup(find_tables(nodes) if int8 else [])
     done = {projection.node.get_name() for projection in int8}
     others = [projection for projection in projections if projection.node.get_name() not in done]
     for projection in others:

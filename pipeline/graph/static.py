@@ -30,7 +30,7 @@ from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
-HEAD, BODY = "head", "body"
+HEAD, BODY, TABLES = "head", "body", "tables"
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,8 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> N
     names = map(segment_name, range(len(rewritten.body))) if form.call_out else [BODY]
     distinct = {_structure(segment): index for index, segment in enumerate(rewritten.body)}
     inputs = [[node.friendly_name for node in part.get_parameters()] for part in rewritten.body]
-    for name, part in zip([*names, HEAD], [*rewritten.body, rewritten.head], strict=True):
+    parts = dict(zip(names, rewritten.body, strict=True)) | {HEAD: rewritten.head}
+    for name, part in (parts | ({TABLES: rewritten.tables} if rewritten.tables else {})).items():
         if form.call_out:
             weights.refer(part)
         ov.save_model(part, folder / f"{name}.xml", compress_to_fp16=False)

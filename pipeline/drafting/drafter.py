@@ -19,17 +19,18 @@ from pipeline.errors import PipelineError
 log = logging.getLogger(__name__)
 
 # Takes the chances of the drafts so far, and that of a predictor's usual guess. Says whether one
-# more guess is worth its time. Without that chance, it says whether one could be at best.
-Pays = Callable[[Sequence[float], float | None], bool]
+# more guess is worth its time.
+Pays = Callable[[Sequence[float], float], bool]
 
 _HOPELESS = 0.08
 _SURE_MATCH = 0.86  # a predictor adds too little to that
-_USUAL_CHANCE = 0.6  # of a predictor's guess, until the reply shows otherwise
 _USUAL_RATE = 0.06
-_TRY_EVERY = 24  # tokens, a predictor that does not pay
+_TRY_EVERY = 24  # tokens, a predictor that has been wrong too often
 _SUREST, _MOST_BIAS = 0.98, 8
 _TRUST, _BIAS_RATE = 10, 0.1  # the guesses that stated chances count as at first; the rate later
 _GUESSES_TO_TIME = 15
+_MOST_UNREAD = 4  # tokens. A guess that must first read more is not timed.
+_TIMINGS_LAST = 1000  # tokens without a guess, since they may be from a bad moment
 
 
 @dataclass
@@ -39,10 +40,18 @@ class Sources:
     phrases: Callable[[], Phrases]  # where there is no predictor
     predictor: Predictor | None = None
     timings: deque[float] = field(default_factory=lambda: deque(maxlen=_GUESSES_TO_TIME))
+    untimed: int = 0  # tokens since the last of them
 
     @property
     def guess_seconds(self) -> float | None:
-        return median_low(self.timings) if len(self.timings) > 2 else None
+        is_known = len(self.timings) > 2 and self.untimed < _TIMINGS_LAST
+        return median_low(self.timings) if is_known else None
+
+    def record(self, seconds: float) -> None:
+        if self.untimed >= _TIMINGS_LAST:
+            self.timings.clear()
+        self.timings.append(seconds)
+        self.untimed = 0
 
     def load(self, wanted: Callable[[], bool]) -> None:
         if predictor := self.predictor:
@@ -70,7 +79,8 @@ class Drafter:
         else:
             self._sources.load(lambda: True)
         self._predictor = self._sources.predictor
-        self._usual_chance, self._unasked = _USUAL_CHANCE, 0
+        self._usual_chance = self._predictor.usual_chance if self._predictor else 0
+        self._unasked = 0
         self._bias, self._judged = 0.0, 0  # what the log-odds of its stated chances have lacked
         # Its guesses, each with the draft that the next one went on from, until they are judged.
         self._predicted: deque[tuple[Guess, int]] = deque()
@@ -78,6 +88,7 @@ class Drafter:
     def append(self, token: int) -> None:
         self._matches.append(token)
         self._unasked += 1
+        self._sources.untimed += 1
         if self._predicted:
             (guessed, chance), drafted = self._predicted.popleft()
             hit, self._judged = guessed == token, self._judged + 1
@@ -124,7 +135,7 @@ class Drafter:
         chances = [chance for _, chance in guesses]
         return match_chance < _SURE_MATCH and (
             pays(chances, self._usual_chance)
-            or (self._unasked >= _TRY_EVERY and pays(chances, None))
+            or (self._unasked >= _TRY_EVERY and pays(chances, self._predictor.usual_chance))
         )
 
     def _predict(
@@ -135,6 +146,7 @@ class Drafter:
         guesses: list[Guess],
     ) -> Guess | None:
         assert self._predictor
+        is_usual = self._judged and self._unasked <= _MOST_UNREAD  # the first reads the prompt
         self._unasked, began = 0, time.perf_counter()
         try:
             chain = self._chain = self._chain or self._predictor.new_chain()
@@ -144,8 +156,8 @@ class Drafter:
             log.debug("This reply goes on without %s: %s", self._predictor.description, error)
             self._predictor = self._chain = None
             return None
-        if self._judged:  # the first reads the prompt
-            self._sources.timings.append(time.perf_counter() - began)
+        if is_usual:
+            self._sources.record(time.perf_counter() - began)
         lead = min(lead, _SUREST)
         odds = math.exp(self._bias) * lead / (1 - lead)
         return token, min(odds / (1 + odds), _SUREST)

@@ -20,7 +20,7 @@ from pipeline.graph.spec import HIDDEN, LOGITS, POSITIONS, cache_tensors, mask_n
 
 
 class DraftHead(Predictor):
-    cost = 0.05
+    cost, usual_chance = 0.05, 0.6
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ _OVERHEAD = 0.08  # of a large model's step: what any call to a model with many 
 
 
 class DraftModel(Predictor):
+    usual_chance = 0.7
+
     def __init__(self, files: ModelFiles, target: Executor, cpu: Profile, store: Store) -> None:
         geometry = Graphs.of(files, cpu.form, "fp16", store).geometry
         rows = replace(cpu.rows(geometry), drafting_prefill=(4, 32), head=(1,))

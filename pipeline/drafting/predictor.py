@@ -25,6 +25,7 @@ class Chain(ABC):
 class Predictor(ABC):
     description: str  # for the user
     cost: float  # of one guess, as a share of the model's own step, until it has been timed
+    usual_chance: float  # that a guess is right, until a reply shows otherwise
     token_ids: np.ndarray | None = None  # of its logits, if it has them for only some tokens
 
     @abstractmethod

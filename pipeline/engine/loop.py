@@ -19,7 +19,7 @@ from pipeline.engine.admission import Admission
 from pipeline.engine.cache_pool import CachePool
 from pipeline.engine.copies import record_copy
 from pipeline.engine.costs import Costs
-from pipeline.engine.scheduler import SURE, Demand, Scheduler
+from pipeline.engine.scheduler import Demand, Scheduler
 from pipeline.engine.sequence import Sequence
 from pipeline.errors import NumericalError
 
@@ -225,13 +225,11 @@ class Engine:
             sequence.drafter, self._last_drafter = self._last_drafter or Drafter(sources), None
             sequence.drafter.start(sequence.token_ids)
 
-        def pays(chances: abc.Sequence[float], usual: float | None) -> bool:
+        def pays(chances: abc.Sequence[float], usual: float) -> bool:
             if not (sources.predictor and all(each.decodes for each in batch)):
                 return False
             estimate = sources.predictor.cost * self._costs.layers(1)
             cost = (self._costs.are_timed and sources.guess_seconds) or estimate
-            if usual is None:  # it may have been timed in a bad moment
-                cost, usual = min(cost, estimate), SURE
             return scheduler.guess_pays(start, len(batch), cost, chances, usual)
 
         return sequence.guesses(room, pays)

@@ -12,7 +12,7 @@ from pipeline.engine.costs import Costs
 _LONGEST_DRAFT = 31
 # Beside a prompt a spare row is not free: its sequence then needs a slower attention kernel.
 _LEAST_CHANCE_BESIDE_A_PROMPT = 0.5
-SURE, _UNSURE = 0.85, 0.15  # the chances of the two kinds of guess that a predictor makes
+_SURE, _UNSURE = 0.85, 0.15  # the chances of the two kinds of guess that a predictor makes
 _OLDEST_PROMPT_EVERY = 4  # steps. In the others, the shortest goes first.
 
 
@@ -106,8 +106,8 @@ class Scheduler:
             ]
 
         # A guess also shows whether it is worth a row, so it pays even if few are sure.
-        sure = min(max((usual - _UNSURE) / (SURE - _UNSURE), 0), 1)
-        after = sure * max(gains([*chances, SURE])) + (1 - sure) * max(gains([*chances, _UNSURE]))
+        sure = min(max((usual - _UNSURE) / (_SURE - _UNSURE), 0), 1)
+        after = sure * max(gains([*chances, _SURE])) + (1 - sure) * max(gains([*chances, _UNSURE]))
         return after - usual_rate * cost > max(gains(chances)[: made + 1])
 
     def draft_room(self, start: int, tokens_allowed: int) -> int:

@@ -19,7 +19,7 @@ SIZE = 1000
 class Counting(Predictor, Chain):
     """Expects each token to be one more than the last."""
 
-    description, cost = "a counter", 0.1
+    description, cost, usual_chance = "a counter", 0.1, 0.6
 
     def __init__(self, lead=12.0):
         self.lead, self.calls = lead, 0
@@ -56,9 +56,7 @@ class Drafting:
 
     def guesses(self, room):
         sampler = Sampler(Options(temperature=0), {}, self.context, SIZE, ())
-        return self.drafter.guesses(
-            self.context, [], sampler, room, lambda _, usual: usual is None or usual > 0.3
-        )
+        return self.drafter.guesses(self.context, [], sampler, room, lambda _, usual: usual > 0.3)
 
 
 def tokens(guesses):
@@ -130,6 +128,24 @@ def test_a_predictor_that_is_always_wrong_is_seldom_asked_and_one_that_recovers_
     assert 1 <= calls_during(range(950, 850, -1)) <= 5
     calls_during(range(10, 400))
     assert calls_during(range(400, 450)) == 50
+
+
+def test_catching_up_is_not_timed_and_old_timings_lapse():
+    drafting = Drafting([5], Counting())
+    sources = drafting.drafter._sources
+
+    def write(count, guess_every):
+        for index in range(count):
+            if index % guess_every == 0:
+                assert drafting.guesses(1)
+            drafting.append(drafting.context[-1] + 1)
+
+    write(100, guess_every=20)
+    assert sources.guess_seconds is None
+    write(10, guess_every=1)
+    assert sources.guess_seconds > 0
+    write(1100, guess_every=1100)
+    assert sources.guess_seconds is None
 
 
 @pytest.mark.parametrize("lead", [np.nan, np.inf])

@@ -32,6 +32,8 @@ class Engine:
         self._drafting = {"num_assistant_tokens": draft_tokens} if draft_tokens else {}
         if draft:
             properties["draft_model"] = genai.draft_model(draft, device)
+            # Without a prefix cache, with which it fails an internal check when it samples.
+            properties["scheduler_config"] = genai.SchedulerConfig()
         elif draft_tokens:
             properties["prompt_lookup"], self._drafting["max_ngram_size"] = True, _NGRAM
         self._pipeline = genai.LLMPipeline(model, device, **properties)

@@ -157,12 +157,17 @@ class CallOutExecutor(Executor):
 
     def _try_head(self, wide: int) -> bool:
         arrays, narrow = self._row_buffers.arrays, self._head_widths[0]
+
+        def results(given: dict[str, np.ndarray], width: int) -> np.ndarray:
+            """The output layer rounds its input, and so would hide most differences in it."""
+            return np.hstack([self._run_head(given, width)[:width], arrays[HIDDEN][:width]])
+
         for seed in range(0, TRIAL_ROWS, wide):
             random = np.random.RandomState(seed)
             given = {n: random.standard_normal(arrays[n][:wide].shape) for n in self._last_inputs}
-            for row, expected in enumerate(self._run_head(given, wide)[:wide].copy()):
+            for row, expected in enumerate(results(given, wide)):
                 alone = {name: rows[row, None] for name, rows in given.items()}
-                if not np.array_equal(self._run_head(alone, narrow)[0], expected):
+                if not np.array_equal(results(alone, narrow)[0], expected):
                     return False
         return True
 

@@ -65,9 +65,10 @@ def cpu_profile(overrides: Properties) -> Profile:
     def rows(geometry: Geometry) -> Rows:
         formats = geometry.weight_formats
         kinds = {SYMMETRIC_INT8 if each.dtype == "int8" else each for each in formats}
-        if all(map(form.has_vnni, kinds)):
-            return _VNNI_ROWS
-        return _INT8_ROWS if kinds == {SYMMETRIC_INT8} else _OTHER_ROWS
+        found = _INT8_ROWS if kinds == {SYMMETRIC_INT8} else _OTHER_ROWS
+        found = _VNNI_ROWS if all(map(form.has_vnni, kinds)) else found
+        # What experts compute for a row depends on the others, and a spare one may be anybody's.
+        return replace(found, head=(1,)) if geometry.has_experts else found
 
     return Profile(
         device="CPU",

@@ -76,7 +76,7 @@ def _results(
     seen: dict[int, list[object]] = {rows: [] for rows in row_counts}
     properties = profile.properties("decode", graphs.geometry)
     layers = graphs.geometry.layers
-    # The last segment always takes one row. Each other one leads to a layer's attention.
+    # The last segment is tried with the head. Each other one leads to a layer's attention.
     kinds = {*graphs.distinct_segments, *map(layers.index, layers)} - {len(layers)}
     for index in sorted(kinds):
         stage, buffers = Stage(graphs, weights), Buffers(max(row_counts))

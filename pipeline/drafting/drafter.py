@@ -25,12 +25,13 @@ Pays = Callable[[Sequence[float], float], bool]
 _HOPELESS = 0.08
 _SURE_MATCH = 0.86  # a predictor adds too little to that
 _USUAL_RATE = 0.06
-_TRY_EVERY = 24  # tokens, a predictor that has been wrong too often
+# Tokens until a predictor that has often been wrong is tried again. Each miss doubles them.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 24, 192
 _SUREST, _MOST_BIAS = 0.98, 8
 _TRUST, _BIAS_RATE = 10, 0.1  # the guesses that stated chances count as at first; the rate later
 _GUESSES_TO_TIME = 15
 _MOST_UNREAD = 4  # tokens. A guess that must first read more is not timed.
-_TIMINGS_LAST = 1000  # tokens without a guess, since they may be from a bad moment
+_TIMINGS_LAST = 1000  # tokens without a timed guess, since they may be from a bad moment
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Drafter:
             self._sources.load(lambda: True)
         self._predictor = self._sources.predictor
         self._usual_chance = self._predictor.usual_chance if self._predictor else 0
-        self._unasked = 0
+        self._unasked, self._pause = 0, _SHORTEST_PAUSE
         self._bias, self._judged = 0.0, 0  # what the log-odds of its stated chances have lacked
         # Its guesses, each with the draft that the next one went on from, until they are judged.
         self._predicted: deque[tuple[Guess, int]] = deque()
@@ -95,6 +96,7 @@ class Drafter:
             self._bias += max(_BIAS_RATE, 5 / (_TRUST + self._judged)) * (hit - chance)
             self._bias = min(max(self._bias, -_MOST_BIAS), _MOST_BIAS)
             self._usual_chance += _USUAL_RATE * (hit - self._usual_chance)
+            self._pause = _SHORTEST_PAUSE if hit else self._pause
             if drafted != token:
                 self._predicted.clear()
 
@@ -135,7 +137,7 @@ class Drafter:
         chances = [chance for _, chance in guesses]
         return match_chance < _SURE_MATCH and (
             pays(chances, self._usual_chance)
-            or (self._unasked >= _TRY_EVERY and pays(chances, self._predictor.usual_chance))
+            or (self._unasked >= self._pause and pays(chances, self._predictor.usual_chance))
         )
 
     def _predict(
@@ -147,6 +149,8 @@ class Drafter:
     ) -> Guess | None:
         assert self._predictor
         is_usual = self._judged and self._unasked <= _MOST_UNREAD  # the first reads the prompt
+        if self._unasked >= self._pause:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         self._unasked, began = 0, time.perf_counter()
         try:
             chain = self._chain = self._chain or self._predictor.new_chain()

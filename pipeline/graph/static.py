@@ -52,7 +52,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Graphs:
-    """The head, and either a body or its segments. Segments leave their weights in the IR."""
+    """The head, and either a body, or its segments and tables, whose weights stay in the IR."""
 
     folder: Path
     form: GraphForm

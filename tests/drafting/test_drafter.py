@@ -125,7 +125,7 @@ def test_a_predictor_that_is_always_wrong_is_seldom_asked_and_one_that_recovers_
         return predictor.calls
 
     calls_during(range(990, 950, -1))
-    assert 1 <= calls_during(range(950, 850, -1)) <= 5
+    assert 1 <= calls_during(range(950, 750, -1)) <= 3
     calls_during(range(10, 400))
     assert calls_during(range(400, 450)) == 50
 

@@ -2,14 +2,13 @@
 
 import operator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import openvino as ov
 
 from kvcopy.errors import CopyRefused
 
-TensorLike: TypeAlias = ov.Tensor | np.ndarray
+type TensorLike = ov.Tensor | np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +64,7 @@ def _other_lengths(operand: Operand) -> tuple[int, ...]:
 
 
 def _read(value: TensorLike, axis: int) -> Operand:
-    if not isinstance(value, TensorLike):
+    if not isinstance(value, ov.Tensor | np.ndarray):
         raise CopyRefused(
             f"Expected an openvino.Tensor or a numpy array, not {type(value).__name__}."
         )

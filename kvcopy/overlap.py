@@ -38,7 +38,7 @@ def sources_are_overwritten(pairs: Sequence[Pair]) -> bool:
 
 
 def _share_bytes(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.may_share_memory(first, second, _MAX_WORK)  # type: ignore[arg-type]
+    return np.may_share_memory(first, second, _MAX_WORK)
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:

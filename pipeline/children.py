@@ -19,7 +19,7 @@ ChildMain = Callable[[str, int], None]
 @contextmanager
 def child_process(
     main: ChildMain, argument: str, environment: Mapping[str, str] | None = None
-) -> Iterator["subprocess.Popen[bytes]"]:
+) -> Iterator[subprocess.Popen[bytes]]:
     """Runs ``main`` in a new Python, which is gone when the block ends."""
     code = f"import {__name__} as c, {main.__module__} as m; c.run_as_child(m.{main.__name__})"
     # With -P and this path, the child imports this package and nothing from the current folder.

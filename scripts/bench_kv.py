@@ -108,7 +108,9 @@ def measure_speed(readers: list[Reader], length: int, rounds: int) -> list[Recor
         for kv, stream in streams.items():
             stream.close()
             samples[kv].append(1000 * mean(step[kv] for step in steps[1:]))  # not the prompt's
-    ratios = {kv: list(map(truediv, samples["fp16"], own)) for kv, own in samples.items()}
+    ratios = {
+        kv: list(map(truediv, samples["fp16"], own, strict=True)) for kv, own in samples.items()
+    }
     return [
         {
             "kv": reader.kv,

@@ -26,7 +26,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Install
         run: |
           pip install "torch<2.15" torchvision --index-url https://download.pytorch.org/whl/cpu
@@ -54,8 +54,8 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
-      - run: pip install build "cibuildwheel>=3,<4"
+          python-version-file: .python-version
+      - run: pip install build "cibuildwheel>=4.4,<5"
       - name: Build the sdist
         if: runner.os == 'Linux'
         run: python -m build --sdist

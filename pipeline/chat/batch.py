@@ -103,8 +103,8 @@ def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, l
             *lines, cut_short = file.read().split(b"\n")
             starts = [*map(_start_of, items), b"\n"]  # no line begins with the last
             if not (
-                all(map(bytes.startswith, lines, starts))
-                and all(map(eq, cut_short, starts[len(lines)]))
+                all(map(bytes.startswith, lines, starts, strict=False))
+                and all(map(eq, cut_short, starts[len(lines)], strict=False))
             ):
                 raise InvalidInput(
                     f"{path} holds something other than replies to these prompts with these "

@@ -22,7 +22,7 @@ class Conversation:
     history: tuple[Message, ...] = ()
 
     @classmethod
-    def from_messages(cls, messages: object) -> "Conversation":
+    def from_messages(cls, messages: object) -> Conversation:
         if not isinstance(messages, list) or not all(
             isinstance(message, dict)
             and isinstance(message.get("role"), str)
@@ -49,10 +49,10 @@ class Conversation:
     def awaits_reply(self) -> bool:
         return bool(self.history) and self.history[-1]["role"] == "user"
 
-    def with_texts(self, *texts: str) -> "Conversation":
+    def with_texts(self, *texts: str) -> Conversation:
         return self.with_messages(*({"role": "user", "content": text} for text in texts))
 
-    def with_messages(self, *messages: Message) -> "Conversation":
+    def with_messages(self, *messages: Message) -> Conversation:
         return replace(self, history=self.history + messages)
 
     def as_chat(self) -> list[Message]:
@@ -75,8 +75,8 @@ class Conversation:
         )
 
     def fitted(
-        self, count_tokens: Callable[["Conversation"], int], max_context: int, reply_room: int
-    ) -> "Conversation":
+        self, count_tokens: Callable[[Conversation], int], max_context: int, reply_room: int
+    ) -> Conversation:
         """Without the oldest turns, if the context has no room for a reply.
 
         Dropping a turn makes the cache useless, so half of the room is freed at once.

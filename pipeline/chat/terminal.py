@@ -93,7 +93,7 @@ class Terminal:
         self._session.cancel.clear()
         try:
             action()
-        except (Cancelled, KeyboardInterrupt):
+        except Cancelled, KeyboardInterrupt:
             self._display.note("Stopped.")
         except PipelineError as error:
             self._display.note(f"Error: {error}")

@@ -92,7 +92,7 @@ class Options:
         if self.stop and self.json_schema is not None:
             raise InvalidInput("stop could cut the JSON short. Use either stop or json_schema.")
 
-    def with_defaults(self, generation_config: Mapping[str, Any]) -> "Options":
+    def with_defaults(self, generation_config: Mapping[str, Any]) -> Options:
         """These options, with unset ones from the model's file and a definite temperature."""
         samples = generation_config.get("do_sample") or any(
             getattr(self, name) is not None for name in _SAMPLING

@@ -88,7 +88,7 @@ class Compiler:
                 self._await(child, shape)
         job.unlink()
 
-    def _await(self, child: "subprocess.Popen[bytes]", shape: Shape) -> None:
+    def _await(self, child: subprocess.Popen[bytes], shape: Shape) -> None:
         assert child.stdout is not None
         if line := child.stdout.readline():
             error_number, cause = json.loads(line)

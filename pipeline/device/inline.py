@@ -88,10 +88,10 @@ class InlineExecutor(Executor):
         cache.tokens += token_ids
 
     @cached_property
-    def _head(self) -> "_Request":
+    def _head(self) -> _Request:
         return _Request(self._load_model(Shape(self.shapes.decode_rows)))
 
-    def _body(self, shape: Shape) -> "Body":
+    def _body(self, shape: Shape) -> Body:
         if shape not in self._bodies:
             self._bodies[shape] = Body(self._load_model(shape), self.graphs, shape.rows)
         return self._bodies[shape]

@@ -36,14 +36,14 @@ class LayerState(ABC):
         return self.first <= first_visible(length, self.sliding_window)
 
     @abstractmethod
-    def dense(self, stop: int) -> "LayerRows":
+    def dense(self, stop: int) -> LayerRows:
         """The rows up to position ``stop``, copied only if need be."""
 
 
 class LayerRows(LayerState):
     """Each array is one block, with the rows of all the tokens from ``first`` on."""
 
-    def dense(self, stop: int) -> "LayerRows":
+    def dense(self, stop: int) -> LayerRows:
         return self
 
     def views(self, stop: int) -> list[np.ndarray]:
@@ -150,7 +150,7 @@ class LayerCache(LayerState):
         seconds, self._copy_seconds = self._copy_seconds, 0.0
         return seconds
 
-    def _lies_like(self, other: "LayerCache", blocks: int) -> bool:
+    def _lies_like(self, other: LayerCache, blocks: int) -> bool:
         """Whether its first blocks can be copied whole, which is quicker than row by row."""
         return (
             other.block_size == self.block_size
@@ -237,7 +237,7 @@ class KVCache(State):
     widest_window: int = 0  # that it has been used for, and so has the memory of
 
     @classmethod
-    def empty(cls, graphs: Graphs, slots: int, rows: int, allocate: Allocator) -> "KVCache":
+    def empty(cls, graphs: Graphs, slots: int, rows: int, allocate: Allocator) -> KVCache:
         """For ``slots`` tokens, of which a call adds up to ``rows``."""
         block_size, layers = _block_size(graphs, slots), []
         for index, layer in enumerate(graphs.geometry.layers):

@@ -29,7 +29,7 @@ class Memory:
     available: int
 
     @classmethod
-    def now(cls) -> "Memory":
+    def now(cls) -> Memory:
         system = psutil.virtual_memory()
         limits = [(system.total, system.available), *_container_limits()]
         return cls(*map(min, zip(*limits, strict=True)))

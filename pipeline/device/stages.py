@@ -45,14 +45,14 @@ class CallOut(ov.Op):
     """A layer's attention, as an operation that the plugin hands back to Python."""
 
     def __init__(
-        self, inputs: list[ov.Output], layer: int, width: int, stage: "weakref.ref[Stage]"
+        self, inputs: list[ov.Output], layer: int, width: int, stage: weakref.ref[Stage]
     ) -> None:
         self._layer, self._width, self._stage = layer, width, stage
         super().__init__(self, inputs)
         self._owner.call_outs.append(self)
 
     @property
-    def _owner(self) -> "Stage":
+    def _owner(self) -> Stage:
         stage = self._stage()
         assert stage is not None
         return stage
@@ -61,7 +61,7 @@ class CallOut(ov.Op):
         rows = self.get_input_partial_shape(0)[2]
         self.set_output_type(0, ov.Type.f32, ov.PartialShape([1, rows, self._width]))
 
-    def clone_with_new_inputs(self, inputs: list[ov.Output]) -> "CallOut":
+    def clone_with_new_inputs(self, inputs: list[ov.Output]) -> CallOut:
         return CallOut(list(inputs), self._layer, self._width, self._stage)
 
     def has_evaluate(self) -> bool:

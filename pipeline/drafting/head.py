@@ -42,7 +42,7 @@ class DraftHead(Predictor):
         return _Chain(self._layer)
 
     @cached_property
-    def _layer(self) -> "_Layer":
+    def _layer(self) -> _Layer:
         return _Layer(self.weights(), self._tables, self._properties)
 
 
@@ -84,7 +84,7 @@ class _Layer:
         self._bound: LayerCache | None = None
 
     def run(
-        self, chain: "_Chain", start: int, token_ids: list[int], features: np.ndarray | None
+        self, chain: _Chain, start: int, token_ids: list[int], features: np.ndarray | None
     ) -> np.ndarray:
         """Without ``features``, one drafted token goes on from the call before."""
         arrays, count, window = self._arrays, len(token_ids), self.shape.window

@@ -43,7 +43,7 @@ class HeadWeights:
             ids = self.tensors["token_ids"]
             fits &= ids.dtype == np.int32 and ids[0] >= 0 and ids[-1] < self.shape.vocabulary
             fits &= bool((np.diff(ids) > 0).all())
-        except (KeyError, IndexError, TypeError, ValueError):
+        except KeyError, IndexError, TypeError, ValueError:
             fits = False
         if not fits:
             raise InvalidInput(f"The weights in {name} do not make up a draft head.")

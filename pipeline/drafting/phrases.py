@@ -7,7 +7,6 @@ nothing of a user's. docs/drafts.md says how the text was made.
 import gzip
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from pipeline.store import Store
 from pipeline.text.tokenizer import Tokenizer
 
 Guess = tuple[int, float]  # a token, and its chance if all the guesses before it were right
-Ids = TypeVar("Ids", int, np.ndarray)
 
 _TEXT = Path(__file__).with_name("phrases.txt.gz")
 _BITS = 20  # for each token of a key; three fit a 64-bit integer
@@ -30,7 +28,7 @@ class Phrases:
     chances: np.ndarray
 
     @classmethod
-    def of(cls, name: str, tokenizer: Tokenizer, store: Store) -> "Phrases":
+    def of(cls, name: str, tokenizer: Tokenizer, store: Store) -> Phrases:
         def count() -> tuple[np.ndarray, ...]:
             return astuple(
                 cls.counted(tokenizer.encode(gzip.decompress(_TEXT.read_bytes()).decode()))
@@ -40,7 +38,7 @@ class Phrases:
         return cls(*store.remember_arrays("phrases", key, count, label=name))
 
     @classmethod
-    def counted(cls, ids: list[int]) -> "Phrases":
+    def counted(cls, ids: list[int]) -> Phrases:
         spans = np.lib.stride_tricks.sliding_window_view(np.array(ids, np.int64), len(_DOUBT) + 1)
         *context, following = spans.T
         orders = zip(_keys(context), _DOUBT, strict=True)
@@ -56,7 +54,7 @@ class Phrases:
         return best
 
 
-def _keys(context: list[Ids]) -> list[Ids]:
+def _keys[Ids: (int, np.ndarray)](context: list[Ids]) -> list[Ids]:
     """One for the last token, one for the last two, and so on."""
     keys = [context[-1] + 1]
     for token in reversed(context[:-1]):

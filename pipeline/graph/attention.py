@@ -40,7 +40,7 @@ class AttentionBuilder:
 
     def _call_out(self, index: int, layer: Layer, inputs: list[ov.Node]) -> ov.Node:
         """Leaves a gap in the graph."""
-        self.results.append([*map(result, call_out_names(index), inputs)])
+        self.results.append([*map(result, call_out_names(index), inputs, strict=True)])
         attended = parameter(attended_name(index), [1, -1, layer.heads * layer.value_size], "f4")
         return reshape(attended, 1, -1, layer.heads, layer.value_size)
 
@@ -48,7 +48,7 @@ class AttentionBuilder:
         """Attends to the window and to the new rows, which follow it."""
         tensors = cache_tensors(index, layer, self._form, self._kv)
         query, *new_rows = for_the_cache(layer, self._kv, inputs)
-        new = list(map(_laid_out, tensors, new_rows))
+        new = list(map(_laid_out, tensors, new_rows, strict=True))
         self.results.append(
             [
                 result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype)))

@@ -54,7 +54,7 @@ def rounding_model(layer: Layer, form: GraphForm, kv: CacheType, rows: int) -> o
         query = _on_grid(query, ops.divide(floats(1), units))
         new_rows = [_on_grid(key, units), *_quantise(value, LARGEST_VALUE[kv], LEAST_VALUE_SCALE)]
     types = (np.dtype(tensor.dtype) for tensor in cache_tensors(0, layer, form, kv))
-    outputs = [reshape(query, *shapes[0]), *map(ops.convert, new_rows, types)]
+    outputs = [reshape(query, *shapes[0]), *map(ops.convert, new_rows, types, strict=True)]
     return ov.Model(outputs, inputs, "rounding")
 
 

@@ -133,7 +133,7 @@ def span_model(
         state = [*sums, top]
     elif earlier:
         top = ops.maximum(earlier[2], exponent)
-        state = [*map(ops.add, _rescaled(state, top), _rescaled(earlier, top)), top]
+        state = [*map(ops.add, _rescaled(state, top), _rescaled(earlier, top), strict=True), top]
     if shape.ends:
         state = [ops.multiply(state[0], _inverse(state[1]))]
     return ov.Model(state, inputs, "attention")

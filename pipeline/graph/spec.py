@@ -165,7 +165,7 @@ class Geometry:
     rope_tables: tuple[RopeTable, ...] = ()
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Geometry":
+    def from_json(cls, fields: dict[str, Any]) -> Geometry:
         kinds = {"layers": Layer, "weight_formats": WeightFormat, "rope_tables": RopeTable}
         lists: dict[str, Any] = {
             name: tuple(kind(**item) for item in fields[name]) for name, kind in kinds.items()

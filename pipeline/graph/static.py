@@ -62,7 +62,7 @@ class Graphs:
     distinct_segments: Sequence[int] = ()  # the others differ from these only in their weights
 
     @classmethod
-    def of(cls, files: ModelFiles, form: GraphForm, kv: CacheType, store: Store) -> "Graphs":
+    def of(cls, files: ModelFiles, form: GraphForm, kv: CacheType, store: Store) -> Graphs:
         """Rewrites the model the first time, and reads only its description from then on."""
 
         def build(folder: Path) -> None:

@@ -125,5 +125,5 @@ def _copies(report: Report) -> str:
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    lines = ("  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
     return "\n".join([title, *lines])

@@ -17,7 +17,7 @@ class Format:
     id_prefix: str
     whole_kind: str
     chunk_kind: str
-    choice_kind: type["Choice"]
+    choice_kind: type[Choice]
 
     def __init__(self, model: str, request: GenerationRequest) -> None:
         self._head = {

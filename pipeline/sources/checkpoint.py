@@ -37,7 +37,7 @@ class Checkpoint:
     widths: list[int]
 
     @classmethod
-    def read(cls, origin: str, folder: Path, store: Store) -> "Checkpoint":
+    def read(cls, origin: str, folder: Path, store: Store) -> Checkpoint:
         names = files.names_in(folder)
         weights = files.weight_files(folder, names)
         ignored = set(files.text_files(names))

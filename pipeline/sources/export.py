@@ -145,7 +145,7 @@ def _checkpoints(origin: str, store: Store) -> Iterator[Checkpoint]:
     for entry in reversed(store.entries()):
         try:
             checkpoint = Checkpoint(**json.loads((entry.path / _RECORD).read_bytes()))
-        except (OSError, ValueError):  # another kind of entry, or a damaged one
+        except OSError, ValueError:  # another kind of entry, or a damaged one
             continue
         if checkpoint.origin == origin:
             yield checkpoint

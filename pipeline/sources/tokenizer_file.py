@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 SPACE = "▁"  # how SentencePiece writes one
 
 
-def read_tokenizer(folder: Path) -> "Tokenizer | None":
+def read_tokenizer(folder: Path) -> Tokenizer | None:
     """With the added tokens that only the settings declare. It never truncates or pads."""
     from tokenizers import AddedToken, Tokenizer
 
@@ -53,7 +53,7 @@ def read_tokenizer(folder: Path) -> "Tokenizer | None":
     return tokenizer
 
 
-def _from_sentencepiece(content: bytes, settings: dict[str, Any]) -> "Tokenizer":
+def _from_sentencepiece(content: bytes, settings: dict[str, Any]) -> Tokenizer:
     """transformers can convert one too, but leaves out the dummy space of some."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, processors

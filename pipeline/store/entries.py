@@ -105,7 +105,7 @@ class Store:
 
         try:
             return (self._fetch(kind, key, build, label) / _VALUE).read_bytes()
-        except (StorageError, OSError):
+        except StorageError, OSError:
             return make_once()
 
     def remember_arrays(
@@ -167,7 +167,7 @@ class Store:
         return code_hash(files, self._memos)
 
     @cached_property
-    def _temporary(self) -> "Store":
+    def _temporary(self) -> Store:
         self._scratch_folder = ScratchFolder(Path(tempfile.gettempdir()), "static-llm-pipeline-")
         return Store(self._scratch_folder.path)
 
@@ -223,7 +223,7 @@ class Store:
                 with suppress(TimeoutError), self._lock(entry.path.name).acquire(blocking=False):
                     excess -= entry.size if self.remove(entry.path) else 0
 
-    def _lock(self, name: str) -> "BaseFileLock":
+    def _lock(self, name: str) -> BaseFileLock:
         from filelock import FileLock  # slow to import, and a warm start takes no lock
 
         (self.root / ".locks").mkdir(parents=True, exist_ok=True)

@@ -45,7 +45,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         return Manifest(fields["label"], dict(fields["sizes"]), dict(fields.get("hashes", {})))
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return None
 
 

@@ -27,7 +27,7 @@ class Constraints:
     arguments: dict[str, Schema]  # by tool
 
     @classmethod
-    def of(cls, json_schema: Mapping[str, Any] | None, tools: ToolUse | None) -> "Constraints":
+    def of(cls, json_schema: Mapping[str, Any] | None, tools: ToolUse | None) -> Constraints:
         """A tool that is not strict keeps its schema only where the reply cannot be free text."""
         answer = None if json_schema is None else Schema.of(json_schema, "json_schema")
         arguments = {}
@@ -42,9 +42,7 @@ class Constraints:
     def __bool__(self) -> bool:
         return bool(self.answer or self.arguments or (self.tools and self.tools.required))
 
-    def compile(
-        self, compiler: GrammarCompiler, thinking: Thinking
-    ) -> tuple[Grammar, "Constraints"]:
+    def compile(self, compiler: GrammarCompiler, thinking: Thinking) -> tuple[Grammar, Constraints]:
         """Also returns what the grammar enforces."""
         try:
             with suppress(InvalidInput):
@@ -68,7 +66,7 @@ class Constraints:
             raise refusal(name, problem)
         return compiler.compile(lark, name)
 
-    def _enforceable(self) -> "Constraints":
+    def _enforceable(self) -> Constraints:
         """Without the schemas that llguidance refuses, unless one of them was demanded."""
         functions = self.tools.functions if self.tools else {}
         strict = {name: s for name, s in self.arguments.items() if functions[name].get("strict")}

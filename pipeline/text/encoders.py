@@ -72,7 +72,7 @@ class IrEncoder(Encoder):
 
 
 class FileEncoder(Encoder):
-    def __init__(self, vocabulary: Vocabulary, file: "tokenizers.Tokenizer") -> None:
+    def __init__(self, vocabulary: Vocabulary, file: tokenizers.Tokenizer) -> None:
         super().__init__(vocabulary)
         self._file = file
         unknown = getattr(file.model, "unk_token", None) or "<unk>"
@@ -108,7 +108,7 @@ class FileEncoder(Encoder):
         return [token.id for letter in letters for token in self._file.model.tokenize(letter)]
 
     @cached_property
-    def _plain(self) -> "tokenizers.Tokenizer":
+    def _plain(self) -> tokenizers.Tokenizer:
         """Shares the file's vocabulary. Its one added token stands in for whichever came before."""
         from tokenizers import AddedToken, Tokenizer
 
@@ -118,5 +118,5 @@ class FileEncoder(Encoder):
         return plain
 
 
-def _ids(tokenizer: "tokenizers.Tokenizer", texts: list[str]) -> list[list[int]]:
+def _ids(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
     return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]

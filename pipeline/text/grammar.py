@@ -33,7 +33,7 @@ def refusal(name: str, problem: str) -> InvalidInput:
 class Grammar:
     """Where one reply stands in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary_size: int, name: str) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary_size: int, name: str) -> None:
         self._matcher = matcher
         self._size = vocabulary_size
         self._name = name

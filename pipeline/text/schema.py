@@ -46,7 +46,7 @@ class Schema:
     has_sets: bool
 
     @classmethod
-    def of(cls, schema: Mapping[str, Any], name: str) -> "Schema":
+    def of(cls, schema: Mapping[str, Any], name: str) -> Schema:
         check_json(schema, name, MAX_SCHEMA_CHARACTERS)
         rewriter = _Rewriter(json.loads(json.dumps(schema)), name)
         try:

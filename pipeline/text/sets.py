@@ -34,7 +34,7 @@ def without_repeats(text: str, schema: Schema) -> str:
                 f"Cannot enforce uniqueItems beside the other rules of {schema.name}."
             )
         return text if unique is value else _written(unique)
-    except (json.JSONDecodeError, ArithmeticError, RecursionError):
+    except json.JSONDecodeError, ArithmeticError, RecursionError:
         return text
 
 
@@ -83,7 +83,11 @@ def _rebuilt(value: Any, items: list[Any], changed: Any) -> Any:
     before = list(value.values()) if isinstance(value, dict) else value
     if any(item is _MISFIT for item in items):
         return _MISFIT
-    return value if len(items) == len(before) and all(map(operator.is_, items, before)) else changed
+    return (
+        value
+        if len(items) == len(before) and all(map(operator.is_, items, before, strict=True))
+        else changed
+    )
 
 
 def _obeys(value: Any, node: Keywords) -> bool:

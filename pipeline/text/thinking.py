@@ -15,7 +15,7 @@ class Thinking(Enum):
     OVER = auto()
 
     @classmethod
-    def after(cls, prompt_end: bytes) -> "Thinking":
+    def after(cls, prompt_end: bytes) -> Thinking:
         """Templates open the block to make a model think, and close it to stop one."""
         prompt_end = prompt_end.rstrip()
         if prompt_end.endswith(OPEN.encode()):

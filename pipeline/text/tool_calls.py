@@ -113,7 +113,7 @@ class CallSplitter:
         self._markup.clear()
         self._read = self._after_block
 
-    def _parse(self, scanned: "_ObjectScanner") -> ToolCall | None:
+    def _parse(self, scanned: _ObjectScanner) -> ToolCall | None:
         source = "".join(scanned.characters)
         try:
             call = _loads(source)
@@ -128,7 +128,7 @@ class CallSplitter:
                 arguments = next((m for m in members if _loads(m) == written), json.dumps(written))
             if not isinstance(_loads(arguments), dict):
                 return None
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return None
         if not isinstance(name, str) or name not in self._tools.functions:
             return None

@@ -56,7 +56,7 @@ class ToolUse:
         format: ToolFormat,
         choice: str | Mapping[str, str],
         parallel: bool,
-    ) -> "ToolUse":
+    ) -> ToolUse:
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         if isinstance(choice, Mapping):
             name = choice["name"]

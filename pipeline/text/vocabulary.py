@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,7 @@ class Vocabulary:
     drops_first_space: bool  # a text's first space is a dummy
 
     @classmethod
-    def of_file(cls, file: "tokenizers.Tokenizer", folder: Path) -> "Vocabulary":
+    def of_file(cls, file: tokenizers.Tokenizer, folder: Path) -> Vocabulary:
         named = named_texts(folder)
         added = [
             AddedToken(id_, t.content, t.special or t.content in named, t.lstrip, t.rstrip)
@@ -69,7 +70,7 @@ class Vocabulary:
         return cls(b"".join(spellings), ir.offsets(spellings), added, before, after, drops)
 
     @classmethod
-    def of_ir(cls, encoder: ov.Model, decoder: ov.Model, folder: Path) -> "Vocabulary":
+    def of_ir(cls, encoder: ov.Model, decoder: ov.Model, folder: Path) -> Vocabulary:
         spellings, drops = ir.strings(ir.only(decoder, "VocabDecoder"), 1), False
         for node in decoder.get_ordered_ops():
             match node.get_type_name():
@@ -91,7 +92,7 @@ class Vocabulary:
         return cls(b"".join(spellings), ir.offsets(spellings), added, before, after, drops)
 
     @classmethod
-    def load(cls, folder: Path) -> "Vocabulary":
+    def load(cls, folder: Path) -> Vocabulary:
         added, *facts = json.loads((folder / _FACTS).read_bytes())
         spellings, offsets = (folder / _SPELLINGS).read_bytes(), np.load(folder / _OFFSETS)
         return cls(spellings, offsets, [AddedToken(*fields) for fields in added], *facts)
@@ -104,7 +105,7 @@ class Vocabulary:
 
     def entries(self) -> list[bytes]:
         bounds = self.offsets.tolist()
-        return list(map(self.spellings.__getitem__, map(slice, bounds, bounds[1:])))
+        return list(map(self.spellings.__getitem__, starmap(slice, pairwise(bounds))))
 
     def split(self, text: str, mark: str = "") -> tuple[list[str], list[AddedToken]]:
         """The plain texts without ``mark``, and between them the added tokens that have none."""

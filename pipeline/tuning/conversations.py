@@ -27,7 +27,7 @@ class Job:
     options: Keywords
 
 
-Conversation = Generator[Job, Reply, None]
+Conversation = Generator[Job, Reply]
 
 
 class Conversations:

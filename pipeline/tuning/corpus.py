@@ -56,7 +56,7 @@ class Corpus:
         self.rows += len(following)
 
 
-def write(llm: StaticLLMPipeline, corpus: Corpus, seed: int) -> Generator[None, None, None]:
+def write(llm: StaticLLMPipeline, corpus: Corpus, seed: int) -> Generator[None]:
     """Adds to ``corpus`` for as long as it is iterated. ``llm`` has been tapped."""
     conversations = Conversations(llm, f"{seed} {corpus.rows}")
     running: dict[Sequence, Conversation] = {}

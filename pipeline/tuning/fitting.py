@@ -86,7 +86,7 @@ class Fit:
         """False if a power cut has left no whole file."""
         try:
             self.steps, network, adam, self._velocities = torch.load(file, weights_only=True)
-        except (OSError, EOFError, RuntimeError, UnpicklingError):
+        except OSError, EOFError, RuntimeError, UnpicklingError:
             return False
         self._network.load_state_dict(network)
         self._adam.load_state_dict(adam)

@@ -57,10 +57,10 @@ class _State:
     fitting_seconds: float = 0
 
     @classmethod
-    def read(cls, file: Path) -> "_State":
+    def read(cls, file: Path) -> _State:
         try:
             return cls(**json.loads(file.read_bytes()))
-        except (FileNotFoundError, ValueError):  # a power cut can leave it empty
+        except FileNotFoundError, ValueError:  # a power cut can leave it empty
             return cls()
 
     def save(self, file: Path) -> None:

@@ -32,7 +32,7 @@ class Spec:
     options: dict[str, Any] = field(default_factory=dict)
     longest_prompt: int = sys.maxsize
 
-    def with_options(self, **options: Any) -> "Spec":
+    def with_options(self, **options: Any) -> Spec:
         return replace(self, options=self.options | options)
 
 

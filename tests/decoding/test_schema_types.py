@@ -31,7 +31,7 @@ class Leaf(BaseModel):
 class Branch(BaseModel):
     kind: Literal["branch"] = "branch"
     colours: list[Colour]
-    below: "Tree"
+    below: Tree
 
 
 class Tabby(BaseModel):

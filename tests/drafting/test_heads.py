@@ -52,7 +52,7 @@ def test_the_features_are_the_hidden_states_of_transformers(tiny, family):
         executor.run(Call([Part(executor.new_cache(256), ids, 2)], executor.shapes.rows[-1], 12))
         list(executor.logits([10, 11]))
         *inputs, final = np.split(executor.features(slice(12)), len(states), axis=1)
-    assert max(map(error_of, inputs, states)) < 0.02
+    assert max(map(error_of, inputs, states[:-1], strict=True)) < 0.02
     assert error_of(final[10:], states[-1][10:]) < 0.02
     assert not final[:10].any()
 

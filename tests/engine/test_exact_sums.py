@@ -52,7 +52,10 @@ def test_every_kernel_gives_the_same_attention_and_it_is_right(draw, size, kv, e
     rounding = CORE.compile_model(rounding_model(layer, form, kv, SLOTS), "CPU", F32)
     rounded_query, *new_rows = rounding([query, key, value, units_of(query[0], key[0])]).to_tuple()
     tensors = cache_tensors(0, layer, form, kv)
-    inputs = [*map(lambda t, rows: t.by_token(rows), tensors, new_rows), rounded_query[:, :, :ROWS]]
+    inputs = [
+        *(t.by_token(rows) for t, rows in zip(tensors, new_rows, strict=True)),
+        rounded_query[:, :, :ROWS],
+    ]
 
     results = []
     for kernel in get_args(Kernel):

@@ -61,4 +61,4 @@ def _place_tensor(rng, shape, dtype, margin):
     memory = parent.data.reshape(-1).view(np.uint8)
     memory[:] = rng.integers(0, 256, memory.size, np.uint8)
     value = ov.Tensor(parent, begin.tolist(), end.tolist()) if margin else parent
-    return Placed(value, parent.data[tuple(map(slice, begin, end))], memory)
+    return Placed(value, parent.data[tuple(map(slice, begin, end, strict=True))], memory)

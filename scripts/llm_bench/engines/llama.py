@@ -53,7 +53,7 @@ class Engine:
         tokens, sampler = list(request.prompt), _sampler(request.seed)
         end = len(tokens) + request.new_tokens
         ends = [] if request.ignore_eos else self._end_ids
-        shared = sum(takewhile(bool, map(eq, self._cached, tokens[:-1])))
+        shared = sum(takewhile(bool, map(eq, self._cached, tokens[:-1], strict=False)))
         self._keep(shared if request.continues else 0)
         clock, drafted_before = Clock(), request.continues
         while rest := tokens[len(self._cached) :]:

@@ -11,6 +11,7 @@ from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.device.executor import explaining
 from pipeline.device.kv_cache import LayerCache, visible
+from pipeline.device.memory import release_heap
 from pipeline.device.stages import infer
 from pipeline.device.tables import Tables
 from pipeline.drafting.head_file import HeadWeights, quantised
@@ -82,6 +83,7 @@ class _Layer:
             for tensor in self.cache_tensors
         ]
         self._bound: LayerCache | None = None
+        release_heap()
 
     def run(
         self, chain: _Chain, start: int, token_ids: list[int], features: np.ndarray | None

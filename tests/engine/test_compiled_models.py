@@ -59,7 +59,9 @@ def test_every_dimension_of_every_compiled_model_is_fixed(tiny, monkeypatch):
 
     monkeypatch.setattr(ov.Core, "compile_model", checking)
     llm.generate(PROMPT, **ACROSS_A_WINDOW)
-    assert set(names) == {("stage", len(shapes_of(llm).rows)), ("stage", 1), ("attention", 0)}
+    shapes = shapes_of(llm)
+    stages = {("stage", len(rows)) for rows in (shapes.rows, shapes.head_rows)}
+    assert set(names) == {*stages, ("attention", 0)}
 
 
 def test_another_window_or_conversation_loads_no_weights_and_writes_nothing(

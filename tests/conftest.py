@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.device import block_attention
 from tests.support.models import SMOLLM, real_model, tiny_model
 
 
@@ -11,6 +12,21 @@ def pipeline_cache(tmp_path_factory):
         patch.setenv("PIPELINE_CACHE", str(folder))
         patch.delenv("PIPELINE_CACHE_LIMIT_GB", raising=False)
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_rounding_models():
+    """They have no weights, and compiling them for every pipeline takes a tenth of the time."""
+    compiled, compile_rounding = {}, block_attention._compile_rounding
+
+    def once(*arguments):
+        if (key := repr(arguments)) not in compiled:
+            compiled[key] = compile_rounding(*arguments)
+        return compiled[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(block_attention, "_compile_rounding", once)
+        yield
 
 
 @pytest.fixture(scope="session")

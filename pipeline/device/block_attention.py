@@ -9,13 +9,14 @@ from itertools import accumulate
 import numpy as np
 import openvino as ov
 
-from pipeline.config import Properties
+from pipeline.config import CacheType, Properties
 from pipeline.core import CORE
 from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
 from pipeline.device.shapes import cheapest_rows
 from pipeline.device.stages import infer
 from pipeline.graph.rounding import rounding_model
 from pipeline.graph.spans import LEAST_EXPONENT, Kernel, SpanShape, span_model
+from pipeline.graph.spec import GraphForm, Layer
 from pipeline.graph.static import Graphs
 
 _ROW_COUNTS = (1, 4, 8, 16, 24, 32, 128)
@@ -38,10 +39,8 @@ class Rounding:
     """Makes a call-out's inputs fit for attention. Arrays are ``[1, heads, rows, size]``."""
 
     def __init__(self, graphs: Graphs, index: int, rows: int, properties: Properties) -> None:
-        model = rounding_model(graphs.geometry.layers[index], graphs.form, graphs.kv, rows)
-        if rows <= _NARROW_ROWS:  # done before a second thread could start
-            properties = {**properties, "INFERENCE_NUM_THREADS": 1}
-        compiled = CORE.compile_model(model, "CPU", properties)
+        layer = graphs.geometry.layers[index]
+        compiled = _compile_rounding(layer, graphs.form, graphs.kv, rows, properties)
         self._request = compiled.create_infer_request()
         self.input_shapes = [list(port.shape) for port in compiled.inputs]
         self.query, *self.new_rows = (
@@ -53,6 +52,14 @@ class Rounding:
     def run(self, inputs: Sequence[ov.Tensor], key_units: ov.Tensor) -> None:
         # Iterating over a call-out's inputs would end in a C++ exception, which is slow.
         infer(self._request, {0: inputs[0], 1: inputs[1], 2: inputs[2], 3: key_units})
+
+
+def _compile_rounding(
+    layer: Layer, form: GraphForm, kv: CacheType, rows: int, properties: Properties
+) -> ov.CompiledModel:
+    if rows <= _NARROW_ROWS:  # done before a second thread could start
+        properties = {**properties, "INFERENCE_NUM_THREADS": 1}
+    return CORE.compile_model(rounding_model(layer, form, kv, rows), "CPU", properties)
 
 
 class _Workspace:

@@ -29,8 +29,8 @@ def repetitive_prompt(length):
     return random_ids(length - 20) + WORDS[:1] * 20
 
 
-def check_default_shapes(ir):
-    llm, plain = load(ir), load(ir, speculate=False)
+def check_default_shapes(llm, ir):
+    plain = load(ir, speculate=False)
     prompt = repetitive_prompt(FIRST_WINDOW - 40)
     predictable = GREEDY | {"logit_bias": {WORDS[0]: 100}}
     for style in (predictable, SAMPLED | REPETITIVE):
@@ -62,4 +62,4 @@ def check_every_position(llm, ids):
 if __name__ == "__main__":
     for folder in sys.argv[1:]:
         print(folder, flush=True)
-        check_default_shapes(folder)
+        check_default_shapes(load(folder), folder)

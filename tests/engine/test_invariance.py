@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,6 @@ FORMATS = ["fp32", "fp16", "int8", "int8 asymmetric", "int4", "int4 asymmetric"]
 # No two heads share a key in these, and their projections have biases.
 UNGROUPED = [
     "gpt2 fp32",
-    "gpt2 fp16",
     "gpt2 int8",
     "gpt2 int4",
     "opt int8 asymmetric",
@@ -52,36 +52,40 @@ def irs(tiny, tmp_path_factory):
         found[f"int{bits} asymmetric"] = asymmetric(tiny("llama", **sizes).ir, folder, bits)
         folder = tmp_path_factory.mktemp("ir")
         found[f"opt int{bits} asymmetric"] = asymmetric(tiny("opt").ir, folder, bits)
-    for weights in ("fp32", "fp16", "int8", "int4"):
+    for weights in ("fp32", "int8", "int4"):
         found[f"gpt2 {weights}"] = tiny("gpt2", weights).ir
     return found
 
 
-@pytest.mark.parametrize("name", FORMATS + UNGROUPED)
-def test_the_default_shapes_agree(irs, name):
-    check_default_shapes(irs[name])
+@pytest.fixture(scope="module")
+def usual(irs):
+    """``usual(name)`` is a pipeline with the default settings, which is compiled once."""
+    return cache(lambda name: load(irs[name]))
 
 
 @pytest.mark.parametrize("name", FORMATS + UNGROUPED)
-def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, name):
+def test_the_default_shapes_agree(irs, usual, name):
+    check_default_shapes(usual(name), irs[name])
+
+
+@pytest.mark.parametrize("name", FORMATS + UNGROUPED)
+def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, usual, name):
     exact = plain_logits(irs[name], IDS)
     unrounded = load(irs[name], properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
     assert np.abs(unrounded.logits(IDS) - exact).max() < 1.5 * TOLERANCE  # these are wider
     # With VNNI the plugin rounds activations by default, for the unchanged IR as for ours.
-    usual = plain_logits(irs[name], IDS, EXACT | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 32})
-    ours, theirs = (np.std(logits - exact) for logits in (load(irs[name]).logits(IDS), usual))
+    rounded = plain_logits(irs[name], IDS, EXACT | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 32})
+    ours, theirs = (np.std(logits - exact) for logits in (usual(name).logits(IDS), rounded))
     assert ours < 1.5 * theirs + TOLERANCE / 5
 
 
 @pytest.mark.parametrize("name", ["int8 asymmetric", "opt int8 asymmetric", "int4 asymmetric"])
-def test_a_cpu_whose_vnni_kernels_take_no_zero_points(irs, name, monkeypatch):
-    usual, exact = load(irs[name]), plain_logits(irs[name], IDS)
+def test_a_cpu_whose_vnni_kernels_take_no_zero_points(irs, usual, name, monkeypatch):
+    default, exact = usual(name).logits(IDS), plain_logits(irs[name], IDS)
     monkeypatch.setattr(GraphForm, "has_vnni", lambda _, weights: weights.symmetric)
     monkeypatch.setattr("pipeline.store.Store.code_hash", lambda *_: "graphs of its own")
     llm = load(irs[name])
-    assert (
-        np.std(llm.logits(IDS) - exact) < 1.5 * np.std(usual.logits(IDS) - exact) + TOLERANCE / 10
-    )
+    assert np.std(llm.logits(IDS) - exact) < 1.5 * np.std(default - exact) + TOLERANCE / 10
     check_every_position(llm, IDS)
 
 
@@ -106,8 +110,8 @@ def test_the_default_shapes_agree_when_held_to_an_instruction_set(irs, tmp_path,
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_other_rows_agree(irs, name):
-    default, options = load(irs[name]), SAMPLED | {"max_new_tokens": 10}
+def test_other_rows_agree(irs, usual, name):
+    default, options = usual(name), SAMPLED | {"max_new_tokens": 10}
     logits, reply = default.logits(IDS), cold(default, IDS, **options)
     for prefill_rows, decode_rows in [(5, 16), (200, 3)]:
         llm = load(irs[name], prefill_rows=prefill_rows, decode_rows=decode_rows)

@@ -29,7 +29,8 @@ _TRIAL_FORMATS = [
 _VNNI_ROWS = Rows(
     decode=1, prefill=(32, 128), balance=9, drafting_prefill=(4, 8, 16, 128), head=(1, 4, 8)
 )
-# Graphs of 2 and 8 rows gain a single reply nothing, and each slows the start by a quarter.
+# A graph of 2 rows would gain a reply 6% at most, and one of 8 a batch 13%. But each slows the
+# start by a quarter and takes 60 MB.
 _INT8_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafting_prefill=(4, 32), head=(1, 2, 4))
 # The floating-point kernel for one row adds up in its own order, so no wider head could agree.
 _OTHER_ROWS = replace(_INT8_ROWS, head=(2, 4))

@@ -198,7 +198,10 @@ def test_a_short_request_is_not_held_up_by_a_long_one_with_its_beginning(plain, 
     assert len(calls) <= 3  # one of them may have been the oldest prompt's turn
 
 
-def test_ctrl_c_while_a_request_is_admitted_harms_nothing(llm, plain, monkeypatch):
+def test_ctrl_c_while_a_request_is_admitted_harms_nothing(llm, plain, monkeypatch, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     other = llm.stream(PROMPTS[0], **SHORT)
     next(other)
     with monkeypatch.context() as patch:

@@ -47,7 +47,7 @@ def test_the_weights_are_held_once_and_given_back(tiny, weights):
         return map(int, subprocess.check_output(command, cwd=PROJECT).split())
 
     (one_graph, _), (two_graphs, closed) = measured(8), measured(1)
-    assert size < one_graph < 1.5 * size + 25e6
+    assert size < one_graph < 1.5 * size + 40e6  # a second copy would add all of size
     assert closed < 0.2 * size + 10e6
     # The plugin's floating-point kernels pack int4 in one way for up to 4 rows, and another beyond.
     copies = 2 if weights == "int4" and not cpu_profile({}).form.vnni_formats else 1

@@ -15,6 +15,7 @@ from pipeline.errors import InvalidInput, NumericalError
 from pipeline.text.grammar import Grammar
 
 _RIVALS_WITHIN = 8  # of the best score
+_MOST_RIVALS, _LEAST_RIVAL = 2, 0.02  # that a guess names. Any more are too seldom right.
 
 
 class Sampler:
@@ -68,11 +69,13 @@ class Sampler:
         """The first of ``forced()``, which needs no logits."""
         return self._take(self.forced()[0])
 
-    def guess(self, logits: Floats, token_ids: np.ndarray | None, ahead: int) -> tuple[int, float]:
+    def guess(
+        self, logits: Floats, token_ids: np.ndarray | None, ahead: int
+    ) -> list[tuple[int, float]]:
         """What ``pick`` would make of a drafter's logits, ``ahead`` tokens after the next one.
 
-        They are those of ``token_ids``, or of all tokens. The second result says how far the token
-        leads, from 0 to 1.
+        They are those of ``token_ids``, or of all tokens. That token is followed by its nearest
+        rivals, and each comes with its share of their weight.
         """
         scores = self._scores.values
         if not math.isfinite(logits.sum()):
@@ -93,7 +96,11 @@ class Sampler:
             token = self._scores.draw(noise, self._temperature, *self._filters)
             sums = sums + self._temperature * noise.of(rivals)
         weights = np.exp(sums - sums.max())
-        return token, float(weights[rivals == token].sum() / weights.sum())
+        weights /= weights.sum()
+        others = np.flatnonzero((weights >= _LEAST_RIVAL) & (rivals != token))
+        nearest = others[np.argsort(-weights[others])[:_MOST_RIVALS]]
+        runners_up = zip(rivals[nearest].tolist(), weights[nearest].tolist(), strict=True)
+        return [(token, float(weights[rivals == token].sum())), *runners_up]
 
     def _seed(self, ahead: int) -> int:
         while len(self._seeds) <= ahead:

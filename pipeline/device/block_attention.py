@@ -124,29 +124,30 @@ class BlockAttention:
         self._requests: dict[tuple[SpanShape, int], _Request] = {}
         self._agrees = {_REFERENCE: True}
 
-    def plans(self, ring: int, start: int, count: int) -> list[Plan]:
-        """For these positions in a cache of ``ring`` blocks, in order. Compiles what is new."""
-        plans, stop = [], start + count
-        while start < stop:
-            plans.append(self._first_plan(ring, start, stop - start))
-            start += plans[-1].count
+    def plans(self, ring: int, start: int, positions: Sequence[int]) -> list[Plan]:
+        """For tokens in the slots from ``start`` on, of ``ring`` blocks. Compiles what is new."""
+        plans, done = [], 0
+        while done < len(positions):
+            plans.append(self._first_plan(ring, start + done, positions[done:]))
+            done += plans[-1].count
         return plans
 
-    def _first_plan(self, ring: int, start: int, count: int) -> Plan:
-        fitting = cheapest_rows(self._row_counts, _BALANCE, count)
+    def _first_plan(self, ring: int, start: int, positions: Sequence[int]) -> Plan:
+        fitting = cheapest_rows(self._row_counts, _BALANCE, len(positions))
         choices: list[tuple[int, Kernel]] = [
             (fitting, self._fastest_kernel(fitting)),
             (fitting, "plain"),
             (_REFERENCE.rows, "plain"),
         ]
         for rows, kernel in choices:
-            shapes = self._shapes(rows, kernel, ring, start, min(rows, count))
+            taken = positions[:rows]
+            shapes = self._shapes(rows, kernel, ring, min(taken), start + len(taken) - 1)
             if all(map(self._is_exact, shapes.values())):
                 break
         else:
             shapes = dict.fromkeys(shapes, _REFERENCE)
-        positions = np.arange(start, start + min(rows, count))
-        return self._plan(shapes, ring, self._layer.sliding_window, positions)
+        own = start + np.arange(len(taken))
+        return self._plan(shapes, ring, self._layer.sliding_window, np.array(taken), own)
 
     @cached_property
     def arithmetic(self) -> str:
@@ -161,11 +162,10 @@ class BlockAttention:
         return "plain" if self._layer.value_size == BLOCK_SIZE else "fused"
 
     def _shapes(
-        self, rows: int, kernel: Kernel, ring: int, start: int, count: int
+        self, rows: int, kernel: Kernel, ring: int, start: int, last: int
     ) -> dict[int, SpanShape]:
-        """The models that take these positions through their blocks, by first block."""
-        window, last = self._layer.sliding_window, start + count - 1
-        narrow = rows <= _NARROW_ROWS
+        """The models that take this range of positions through their blocks, by first block."""
+        window, narrow = self._layer.sliding_window, rows <= _NARROW_ROWS
         if narrow:
             most = _FEW_BLOCKS if kernel == "plain" else _MOST_BLOCKS
         else:
@@ -191,16 +191,21 @@ class BlockAttention:
         return shapes
 
     def _plan(
-        self, shapes: dict[int, SpanShape], ring: int, sliding_window: int, positions: np.ndarray
+        self,
+        shapes: dict[int, SpanShape],
+        ring: int,
+        sliding_window: int,
+        positions: np.ndarray,
+        own: np.ndarray,
     ) -> Plan:
         calls, count = [], len(positions)
         for index, (block, shape) in enumerate(shapes.items()):
             request, mask = self._request(shape, index), None
             if shape.masked:
                 # Spare rows keep whatever query they had, and see what the last real one does.
-                padded = positions[np.minimum(np.arange(shape.rows), count - 1)]
+                padded = np.minimum(np.arange(shape.rows), count - 1)
                 slots = block * BLOCK_SIZE + np.arange(shape.blocks * shape.slots)
-                seen = visible(padded, slots, sliding_window)
+                seen = visible(positions[padded], slots, sliding_window, own[padded])
                 by_block = seen.reshape(shape.rows, -1, 1, shape.slots).transpose(1, 2, 0, 3)
                 scores = np.multiply(
                     ~by_block, np.float32(self._graphs.form.masked_score), order="C"
@@ -265,9 +270,9 @@ class BlockAttention:
             for t in self._tensors
         ]
         cache = LayerCache(self._tensors, 0, arrays)
-        position = blocks * BLOCK_SIZE - unused - 1
+        positions = np.full(rows, blocks * BLOCK_SIZE - unused - 1)
         by_block = dict(zip(firsts, shapes, strict=True))
-        plan = self._plan(by_block, blocks, 0, np.full(rows, position))
+        plan = self._plan(by_block, blocks, 0, positions, positions)
         queries = np.resize(whole[:-6] / 2**12, (layer.heads, _REFERENCE.rows, layer.key_size))
         out = np.empty_like(plan.accumulator)
         attend(plan, cache, queries[:, np.arange(rows) % _REFERENCE.rows], out)

@@ -90,6 +90,7 @@ class CallOutExecutor(Executor):
         }
         self._attention = [self._shared[last[layer]] for layer in layers]
         self._loaded = False
+        self._slots: list[int] = []  # of each row of the last call
         self._at_call_out: Attend | None = None
         self._callbacks = Callbacks()
         self._final = np.zeros((most_rows, graphs.geometry.hidden_size), np.float32)
@@ -102,7 +103,7 @@ class CallOutExecutor(Executor):
             ring = num_blocks(window, shapes.windows[-1], BLOCK_SIZE, shapes.rows[-1])
             for rows in {1, *shapes.rows}:
                 if room > 0 and wanted():
-                    attention.plans(ring, start, min(rows, room))
+                    attention.plans(ring, start, range(start, start + min(rows, room)))
 
     def run(self, call: Call) -> None:
         if not self._loaded:
@@ -111,6 +112,7 @@ class CallOutExecutor(Executor):
         arrays, count = self._buffers.arrays, call.spans[-1].stop
         fill_rows(arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call)
         arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
+        self._slots = [len(p.cache.tokens) + n for p in call.parts for n in range(len(p.token_ids))]
         self._final[:count], self.attention_seconds = 0, [0.0] * len(call.parts)
         with self._calling():
             self._run_layers(call.rows, partial(self._attend, call, {}))
@@ -135,7 +137,11 @@ class CallOutExecutor(Executor):
             done += len(taken)
 
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
-        cache.tokens += token_ids  # each call-out has put its rows in place, to attend to them
+        """Each call-out has put its rows in the cache. Only an alternative's are out of place."""
+        if token_ids and (slot := self._slots[row]) != len(cache.tokens):
+            for layer in cache.layers:
+                layer.move(slot, len(cache.tokens))
+        cache.tokens += token_ids
 
     def tap(self, layers: Sequence[int]) -> None:
         """Before the first call. The number of layers stands for the final hidden state."""
@@ -230,8 +236,9 @@ class CallOutExecutor(Executor):
             layer.write(rounding.new_rows, span.start, start, span.stop - span.start)
             row = span.stop - part.num_logits if is_last else span.start
             if (key := (attention, row, span.stop)) not in plans:
+                skipped = row - span.start
                 plans[key] = attention.plans(
-                    layer.num_blocks, start + row - span.start, span.stop - row
+                    layer.num_blocks, start + skipped, part.positions[skipped:]
                 )
             for plan in plans[key]:
                 rows = slice(row, row := row + plan.count)

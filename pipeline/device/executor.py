@@ -23,6 +23,14 @@ class Part:
     cache: KVCache
     token_ids: Sequence[int]
     num_logits: int  # the last tokens, whose logits may be asked for
+    # The last tokens may be alternatives, each to the token at one of these indices. An alternative
+    # sees only what precedes that token. All lie in the same block of the cache.
+    replaces: Sequence[int] = ()
+
+    @cached_property
+    def positions(self) -> list[int]:
+        start, chain = len(self.cache.tokens), len(self.token_ids) - len(self.replaces)
+        return [start + index for index in (*range(chain), *self.replaces)]
 
 
 @dataclass(frozen=True)
@@ -88,9 +96,7 @@ class Executor(ABC):
 def fill_rows(tokens: np.ndarray, positions: np.ndarray, call: Call) -> None:
     """Spare rows repeat the last token, so that their position is valid even at the very end."""
     for part, span in zip(call.parts, call.spans, strict=True):
-        start = len(part.cache.tokens)
-        tokens[span] = part.token_ids
-        positions[span] = range(start, start + len(part.token_ids))
+        tokens[span], positions[span] = part.token_ids, part.positions
     count = call.spans[-1].stop
     tokens[count:], positions[count:] = tokens[count - 1], positions[count - 1]
 

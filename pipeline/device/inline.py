@@ -160,7 +160,8 @@ class Body(_Request):
                 positions = self._positions[span]
                 for row, position in enumerate(positions.tolist(), span.start):
                     mask[row, earlier[first_visible(position, size) :]] = 0
-                mask[span, cache.slots :][:, span][visible(positions, positions, size)] = 0
+                own = positions[0] + np.arange(len(positions))
+                mask[span, cache.slots :][:, span][visible(positions, own, size, own)] = 0
             mask[count:] = mask[count - 1]
         super().run()
 

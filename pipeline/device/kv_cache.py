@@ -86,6 +86,12 @@ class LayerCache(LayerState):
             done += length
         self._copy_seconds += time.perf_counter() - began
 
+    def move(self, source: int, target: int) -> None:
+        """One token's rows, within a block."""
+        block, size = source // self.block_size % self.num_blocks, self.block_size
+        for view in self._views:
+            view[block, :, target % size] = view[block, :, source % size]
+
     def erase(self, start: int, count: int) -> None:
         for position in range(start, start + count):
             block, slot = divmod(position, self.block_size)
@@ -281,10 +287,16 @@ def first_visible(position: int, sliding_window: int) -> int:
     return max(0, position + 1 - sliding_window) if sliding_window else 0
 
 
-def visible(positions: np.ndarray, slots: np.ndarray, sliding_window: int) -> np.ndarray:
-    """``[positions, slots]``: whether the token at a position attends to the one in a slot."""
+def visible(
+    positions: np.ndarray, slots: np.ndarray, sliding_window: int, own: np.ndarray | None = None
+) -> np.ndarray:
+    """``[positions, slots]``: whether the token at a position attends to the one in a slot.
+
+    Its own row is in the slot of its position, unless ``own`` gives another.
+    """
     distances = positions[:, None] - slots
-    return (distances >= 0) & (distances < sliding_window) if sliding_window else distances >= 0
+    earlier = (distances > 0) & (distances < sliding_window) if sliding_window else distances > 0
+    return earlier | ((positions if own is None else own)[:, None] == slots)
 
 
 def cache_bytes(graphs: Graphs, slots: int, rows: int) -> int:

@@ -1,4 +1,4 @@
-"""Makes one chain of drafts from all the sources, each draft with the chance that it is right."""
+"""Makes a chain of drafts from all the sources, and alternatives to its links."""
 
 import logging
 import math
@@ -18,11 +18,11 @@ from pipeline.errors import PipelineError
 
 log = logging.getLogger(__name__)
 
-# Takes the chances of the drafts so far, and that of a predictor's usual guess. Says whether one
-# more guess is worth its time.
-Pays = Callable[[Sequence[float], float], bool]
+# Takes the chances of the drafts so far, of their whole chain, and of a predictor's usual guess.
+# Says whether one more guess is worth its time.
+Pays = Callable[[Sequence[float], float, float], bool]
 
-_HOPELESS = 0.08
+_HOPELESS = 0.05
 _SURE_MATCH = 0.86  # a predictor adds too little to that
 _USUAL_RATE = 0.06
 # Tokens until a predictor that has often been wrong is tried again. Each miss doubles them.
@@ -32,6 +32,14 @@ _TRUST, _BIAS_RATE = 10, 0.1  # the guesses that stated chances count as at firs
 _GUESSES_TO_TIME = 15
 _MOST_UNREAD = 4  # tokens. A guess that must first read more is not timed.
 _TIMINGS_LAST = 1000  # tokens without a timed guess, since they may be from a bad moment
+
+
+@dataclass(frozen=True)
+class Draft:
+    token: int
+    chance: float  # that it is kept, and so the chain before it too
+    depth: int  # the links of the chain before it
+    is_alternative: bool = False  # to the next link. Nothing follows it.
 
 
 @dataclass
@@ -100,44 +108,52 @@ class Drafter:
             if drafted != token:
                 self._predicted.clear()
 
-    def guesses(
+    def drafts(
         self,
         token_ids: list[int],
         features: Sequence[np.ndarray],
         sampler: Sampler,
         room: int,
         pays: Pays,
-    ) -> list[Guess]:
-        matches, survival = self._matches, 1.0
+    ) -> list[Draft]:
+        """The likeliest first, so each comes after those that it depends on."""
+        matches, reach = self._matches, 1.0
         recent, match = matches.recent, matches.current
-        guesses: list[Guess] = []
+        drafts: list[Draft] = []
+        chain: list[int] = []
         self._predicted.clear()
-        while len(guesses) < room:
+        while len(chain) < room:
             copied = matches.guess(match) if match else (0, 0.0)
-            guess = copied
+            guesses = [copied]
             if not self._sources.predictor:
-                guess = _combined(self._sources.phrases().after(recent), copied)
-            elif self._asks(guesses, copied[1], pays) and (
-                predicted := self._predict(token_ids, features, sampler, guesses)
+                guesses = _combined([self._sources.phrases().after(recent)], copied)
+            elif self._asks(drafts, len(chain), reach, copied[1], pays) and (
+                predicted := self._predict(token_ids, features, sampler, chain)
             ):
-                guess = _combined(predicted, copied)
-                self._predicted.append((predicted, guess[0]))
-            survival *= guess[1]
-            if survival < _HOPELESS:
+                guesses = _combined(predicted, copied)
+                self._predicted.append((predicted[0], guesses[0][0]))
+            drafts += [
+                Draft(token, reach * chance, len(chain), is_alternative=rank > 0)
+                for rank, (token, chance) in enumerate(guesses)
+                if reach * chance >= _HOPELESS
+            ]
+            token, chance = guesses[0]
+            if (reach := reach * chance) < _HOPELESS:
                 break
-            guesses.append(guess)
-            recent.append(guess[0])
+            chain.append(token)
+            recent.append(token)
             match = matches.advance(match, recent)
-        return guesses
+        return sorted(drafts, key=lambda draft: -draft.chance)[:room]
 
-    def _asks(self, guesses: list[Guess], match_chance: float, pays: Pays) -> bool:
+    def _asks(
+        self, drafts: list[Draft], depth: int, reach: float, match_chance: float, pays: Pays
+    ) -> bool:
         """A predictor can go on only from a draft that it has seen."""
-        if not self._predictor or len(self._predicted) < len(guesses):
+        if not self._predictor or len(self._predicted) < depth or match_chance >= _SURE_MATCH:
             return False
-        chances = [chance for _, chance in guesses]
-        return match_chance < _SURE_MATCH and (
-            pays(chances, self._usual_chance)
-            or (self._unasked >= self._pause and pays(chances, self._predictor.usual_chance))
+        chances = [draft.chance for draft in drafts]
+        return pays(chances, reach, self._usual_chance) or (
+            self._unasked >= self._pause and pays(chances, reach, self._predictor.usual_chance)
         )
 
     def _predict(
@@ -145,8 +161,8 @@ class Drafter:
         token_ids: list[int],
         features: Sequence[np.ndarray],
         sampler: Sampler,
-        guesses: list[Guess],
-    ) -> Guess | None:
+        drafted: list[int],
+    ) -> list[Guess]:
         assert self._predictor
         is_usual = self._judged and self._unasked <= _MOST_UNREAD  # the first reads the prompt
         if self._unasked >= self._pause:
@@ -154,22 +170,35 @@ class Drafter:
         self._unasked, began = 0, time.perf_counter()
         try:
             chain = self._chain = self._chain or self._predictor.new_chain()
-            logits = chain.next(guesses[-1][0]) if guesses else chain.first(token_ids, features)
-            token, lead = sampler.guess(logits, self._predictor.token_ids, len(guesses))
+            logits = chain.next(drafted[-1]) if drafted else chain.first(token_ids, features)
+            (token, lead), *rivals = sampler.guess(logits, self._predictor.token_ids, len(drafted))
         except Exception as error:
             log.debug("This reply goes on without %s: %s", self._predictor.description, error)
             self._predictor = self._chain = None
-            return None
+            return []
         if is_usual:
             self._sources.record(time.perf_counter() - began)
-        lead = min(lead, _SUREST)
-        odds = math.exp(self._bias) * lead / (1 - lead)
-        return token, min(odds / (1 + odds), _SUREST)
+        lead, lift = min(lead, _SUREST), math.exp(self._bias)
+        chance = min(lift * lead / (lift * lead + 1 - lead), _SUREST)
+        # Rivals are doubted along with the guess, and else share what it leaves.
+        share = min(lift, 1) * (1 - chance) / (1 - lead)
+        return [(token, chance), *((rival, share * weight) for rival, weight in rivals)]
 
 
-def _combined(first: Guess, second: Guess) -> Guess:
-    """The likelier token, given both guesses."""
-    (token, high), (other, low) = sorted((first, second), key=lambda guess: -guess[1])
+def _combined(predicted: list[Guess], copied: Guess) -> list[Guess]:
+    """The tokens of both sources, the likeliest first."""
+    (token, chance), *rivals = predicted
+    other, other_chance = copied
     if token == other:
-        return token, high + (1 - high) * low * 0.7
-    return token, high * (1 - low) / (1 - high * low)
+        low, high = sorted((chance, other_chance))
+        chances = {token: high + (1 - high) * low * 0.7}
+    else:
+        not_both = 1 - chance * other_chance
+        chances = {
+            token: chance * (1 - other_chance) / not_both,
+            other: other_chance * (1 - chance) / not_both,
+        }
+    left = 1 - sum(chances.values())
+    for rival, rival_chance in rivals:
+        chances[rival] = chances.get(rival, 0) + left * rival_chance / (1 - chance)
+    return sorted(chances.items(), key=lambda guess: -guess[1])

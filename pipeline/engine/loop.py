@@ -3,18 +3,15 @@
 import time
 from collections import abc
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 from math import inf
-from operator import mul
 
 import numpy as np
 
 from pipeline.device.callbacks import signals_deferred
 from pipeline.device.executor import Call, Executor, Part
 from pipeline.device.kv_cache import Snapshot
-from pipeline.drafting.drafter import Drafter, Sources
-from pipeline.drafting.phrases import Guess
+from pipeline.drafting.drafter import Draft, Drafter, Sources
 from pipeline.engine.admission import Admission
 from pipeline.engine.cache_pool import CachePool
 from pipeline.engine.copies import record_copy
@@ -23,7 +20,7 @@ from pipeline.engine.scheduler import Demand, Scheduler
 from pipeline.engine.sequence import Sequence
 from pipeline.errors import NumericalError
 
-_LIKELY = 0.25
+_LIKELY = 0.15
 
 
 @dataclass(eq=False)
@@ -34,30 +31,40 @@ class _Share:
     prefills: bool
     part: Part
     first_row: int
-    guesses: list[Guess]  # they end the part
-    sampled: int = 0  # tokens
+    drafts: dict[int, Draft]  # by row. They end the part: first the chain, then the alternatives.
+    kept: list[int] = field(default_factory=list)  # the rows of those that were right
 
     @property
-    def drafts(self) -> list[int]:
-        return [token for token, _ in self.guesses]
+    def known(self) -> int:
+        return len(self.part.token_ids) - len(self.drafts)
 
-    def likely_rows(self, least: float) -> range:
-        """The one whose logits give the next token, and those that will probably be read too."""
-        row = self.first_row + len(self.part.token_ids) - self.part.num_logits + self.sampled
-        survivals = accumulate((chance for _, chance in self.guesses[self.sampled :]), mul)
-        return range(row, row + 1 + sum(survival >= least for survival in survivals))
+    @property
+    def row(self) -> int:
+        """The one whose logits give the next token."""
+        return self.kept[-1] if self.kept else self.first_row + self.known - 1
+
+    def likely_rows(self, least: float) -> list[int]:
+        """That row, and those that will probably be read too."""
+        least *= self.drafts[self.row].chance if self.kept else 1
+        return [self.row, *(row for row, draft in self._open() if draft.chance >= least)]
 
     def sample(self, logits: np.ndarray) -> bool:
-        """Whether the next row is of use: its draft is the token that was picked without it."""
+        """Whether another row is of use: its draft is the token that was picked without it."""
         try:
             tokens = self.sequence.sample(logits)
         except Exception as error:
             self.sequence.fail(error)
             return False
-        self.sampled += 1
-        return (
-            tokens == self.drafts[self.sampled - 1 : self.sampled] and not self.sequence.has_ended
-        )
+        depth = len(self.kept)
+        right = [row for row, d in self._open() if (d.depth, [d.token]) == (depth, tokens)]
+        self.kept += [] if self.sequence.has_ended else right
+        return len(self.kept) > depth
+
+    def _open(self) -> list[tuple[int, Draft]]:
+        """The drafts that may yet be kept."""
+        if self.kept and self.drafts[self.row].is_alternative:
+            return []
+        return [(row, d) for row, d in self.drafts.items() if d.depth >= len(self.kept)]
 
 
 class Engine:
@@ -183,56 +190,57 @@ class Engine:
         return batch
 
     def _shares(self, batch: list[Sequence]) -> tuple[list[_Share], int]:
-        guesses = [self._guesses(each, batch) if each.decodes else [] for each in batch]
+        drafts = [self._drafts(each, batch) if each.decodes else [] for each in batch]
         demands = [
             Demand(
                 each.num_computed,
                 len(each.token_ids) - each.num_computed,
                 each.decodes,
-                [chance for _, chance in guessed],
+                [draft.chance for draft in drafted],
                 each.arrival,
                 each.urgency - each.num_computed,
             )
-            for each, guessed in zip(batch, guesses, strict=True)
+            for each, drafted in zip(batch, drafts, strict=True)
         ]
         step, shares, row = self._scheduler.schedule(demands), [], 0
-        for sequence, demand, guessed, count in zip(
-            batch, demands, guesses, step.counts, strict=True
+        for sequence, demand, drafted, count in zip(
+            batch, demands, drafts, step.counts, strict=True
         ):
             if count or not demand.decodes:
                 self._admission.move_to_back(sequence)
             if count:
                 known = sequence.token_ids[demand.start : demand.start + count]
-                taken = guessed[: count - len(known)]
-                drafts = [token for token, _ in taken]
+                taken = sorted(drafted[: count - len(known)], key=lambda d: d.is_alternative)
                 sequence.cache = self.caches.fitted(sequence.held_cache, demand.start + count)
-                num_logits = 1 + len(drafts) if count >= demand.known else 0
-                part = Part(sequence.cache, known + drafts, num_logits)
-                shares.append(_Share(sequence, sequence.prefills, part, row, taken))
+                num_logits = 1 + len(taken) if count >= demand.known else 0
+                replaces = [len(known) + d.depth for d in taken if d.is_alternative]
+                part = Part(sequence.cache, known + [d.token for d in taken], num_logits, replaces)
+                by_row = dict(enumerate(taken, row + len(known)))
+                shares.append(_Share(sequence, sequence.prefills, part, row, by_row))
                 row += count
         return shares, step.rows
 
-    def _guesses(self, sequence: Sequence, batch: list[Sequence]) -> list[Guess]:
+    def _drafts(self, sequence: Sequence, batch: list[Sequence]) -> list[Draft]:
         if (sources := self.sources) is None:
             return []
         scheduler, start = self._scheduler, sequence.num_computed
         room = scheduler.draft_room(start, sequence.tokens_allowed)
         if forced := sequence.forced():
-            return [(token, 1.0) for token in forced[:room]]
+            return [Draft(token, 1.0, depth) for depth, token in enumerate(forced[:room])]
         if not scheduler.has_spare_rows(len(batch)):
             return []
         if sequence.drafter is None:  # only now, so that the first token does not wait
             sequence.drafter, self._last_drafter = self._last_drafter or Drafter(sources), None
             sequence.drafter.start(sequence.token_ids)
 
-        def pays(chances: abc.Sequence[float], usual: float) -> bool:
+        def pays(chances: abc.Sequence[float], reach: float, usual: float) -> bool:
             if not (sources.predictor and all(each.decodes for each in batch)):
                 return False
             estimate = sources.predictor.cost * self._costs.layers(1)
             cost = (self._costs.are_timed and sources.guess_seconds) or estimate
-            return scheduler.guess_pays(start, len(batch), cost, chances, usual)
+            return scheduler.guess_pays(start, len(batch), cost, chances, reach, usual)
 
-        return sequence.guesses(room, pays)
+        return sequence.drafts(room, pays)
 
     def _sample(self, shares: list[_Share]) -> None:
         shapes = self.executor.shapes
@@ -243,8 +251,8 @@ class Engine:
             going_on = list(shares)
             try:
                 found = self.executor.logits([row for _, row in wanted])
-                for (share, _), logits in zip(wanted, found, strict=True):
-                    if share in going_on and not share.sample(logits):
+                for (share, row), logits in zip(wanted, found, strict=True):
+                    if share in going_on and row == share.row and not share.sample(logits):
                         going_on.remove(share)
             except Exception as error:  # the device has failed in the output head
                 for share in going_on:
@@ -254,13 +262,14 @@ class Engine:
 
     def _commit(self, share: _Share) -> None:
         """A rejected draft is not kept, and the last token that was sampled has no rows yet."""
-        sequence, cache, token_ids = share.sequence, share.part.cache, share.part.token_ids
-        count = len(token_ids) - len(share.drafts) + max(share.sampled - 1, 0)
+        sequence, cache, first = share.sequence, share.part.cache, share.first_row
         start = len(cache.tokens)
-        self.executor.commit(cache, share.first_row, token_ids[:count])
-        if self.executor.taps:
-            rows = slice(share.first_row, share.first_row + count)
-            sequence.features.extend(self.executor.features(rows))
+        alternatives = [row for row in share.kept if share.drafts[row].is_alternative]
+        chain = share.known + len(share.kept) - len(alternatives)
+        for row, count in [(first, chain), *((row, 1) for row in alternatives)]:
+            self.executor.commit(cache, row, share.part.token_ids[row - first :][:count])
+            if self.executor.taps:
+                sequence.features.extend(self.executor.features(slice(row, row + count)))
         record_copy(cache, "prefill" if share.prefills else "decode", start)
         if share.prefills:
             sequence.report_progress()

@@ -1,10 +1,9 @@
 """Decides what the next call computes, and in which graph. It touches no tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import inf
-from operator import mul
 
 from pipeline.device.shapes import Shapes, cheapest_rows
 from pipeline.engine.costs import Costs
@@ -13,6 +12,8 @@ _LONGEST_DRAFT = 31
 # Beside a prompt a spare row is not free: its sequence then needs a slower attention kernel.
 _LEAST_CHANCE_BESIDE_A_PROMPT = 0.5
 _SURE, _UNSURE = 0.85, 0.15  # the chances of the two kinds of guess that a predictor makes
+_RIVAL_SHARE = 0.6  # of a guess's chance times its doubt: about the chance of its alternatives
+_FURTHEST_GUESS = 5  # that the worth of the next one is reckoned with
 _OLDEST_PROMPT_EVERY = 4  # steps. In the others, the shortest goes first.
 
 
@@ -23,7 +24,7 @@ class Demand:
     start: int  # the tokens in its cache
     known: int  # the tokens that follow those
     decodes: bool = False
-    chances: Sequence[float] = ()  # of each draft after them, if those before it are right
+    chances: Sequence[float] = ()  # that each draft after them is kept, the likeliest first
     arrival: int = 0
     needed: float = inf  # the tokens until a shorter prompt that waits for this one is done
 
@@ -44,9 +45,7 @@ class Scheduler:
         """Decoding sequences are served in the order given, so the caller rotates them."""
         self._steps += 1
         drafts = sorted(
-            (-survival, index)
-            for index, demand in enumerate(demands)
-            for survival in accumulate(demand.chances, mul)
+            (-chance, index) for index, demand in enumerate(demands) for chance in demand.chances
         )
         decoding = [index for index, demand in enumerate(demands) if demand.decodes]
         if len(decoding) == len(demands):
@@ -80,35 +79,43 @@ class Scheduler:
         return sequences < self._decode_rows[-1]
 
     def guess_pays(
-        self, start: int, sequences: int, cost: float, chances: Sequence[float], usual: float
+        self,
+        start: int,
+        sequences: int,
+        cost: float,
+        chances: Sequence[float],
+        reach: float,
+        usual: float,
     ) -> bool:
         """Whether one more guess, which takes ``cost``, is likely to speed a sequence up.
 
-        It has drafts with these ``chances``, and further ones would have the ``usual`` chance.
+        It has drafts with these ``chances``, and their chain holds with the chance ``reach``.
+        Further guesses would have the ``usual`` chance.
         """
         times = []  # for each number of drafts, if all the sequences have as many
         for count in range(1, self._decode_rows[-1] // sequences + 1):
             rows = next(rows for rows in self._decode_rows if rows >= count * sequences)
             times.append(self._costs.layers(rows) / sequences + self._costs.attention(start, count))
-        if (made := len(chances)) + 1 >= len(times):
-            return False
-        usual_rate = max(
-            tokens / (times[count] + count * cost)
-            for count, tokens in enumerate(_expected_tokens([usual] * (len(times) - 1)))
-        )
 
-        def gains(known: Sequence[float]) -> list[float]:
-            """The tokens of a step, less those that its time would give in other steps."""
-            expected = _expected_tokens([*known, *[usual] * (len(times) - 1 - len(known))])
-            return [
-                tokens - usual_rate * (times[count] + max(count - len(known), 0) * cost)
-                for count, tokens in enumerate(expected)
-            ]
+        def steps(
+            chances: Sequence[float], reach: float, most: int
+        ) -> Iterator[tuple[float, float]]:
+            """The tokens and the time of each step that up to ``most`` usual guesses lead to."""
+            for guesses in range(most + 1):
+                tokens = accumulate(sorted(chances, reverse=True), initial=1.0)
+                yield from zip(tokens, (time + guesses * cost for time in times), strict=False)
+                chances, reach = _extended(chances, reach, usual)
+
+        rate = max(tokens / time for tokens, time in steps([], 1, _FURTHEST_GUESS))
+
+        def gain(chances: Sequence[float], reach: float, most: int = _FURTHEST_GUESS - 1) -> float:
+            """The tokens of the best step, less those that its time would give in other steps."""
+            return max(tokens - rate * time for tokens, time in steps(chances, reach, most))
 
         # A guess also shows whether it is worth a row, so it pays even if few are sure.
         sure = min(max((usual - _UNSURE) / (_SURE - _UNSURE), 0), 1)
-        after = sure * max(gains([*chances, _SURE])) + (1 - sure) * max(gains([*chances, _UNSURE]))
-        return after - usual_rate * cost > max(gains(chances)[: made + 1])
+        if_sure, if_unsure = (gain(*_extended(chances, reach, each)) for each in (_SURE, _UNSURE))
+        return sure * if_sure + (1 - sure) * if_unsure - rate * cost > gain(chances, reach, 0)
 
     def draft_room(self, start: int, tokens_allowed: int) -> int:
         """How many drafts may follow the token at ``start`` within its window and the limits."""
@@ -126,16 +133,17 @@ class Scheduler:
             counts = [1] * served + [0] * (len(demands) - served)
             tokens = float(served)
             time = costs.layers(rows) + sum(costs.attention(d.start, 1) for d in demands[:served])
-            for survival, index in [(0.0, -1), *drafts[: rows - served]]:
+            for chance, index in [(0.0, -1), *drafts[: rows - served]]:
                 if index >= 0:
                     start, count = demands[index].start, counts[index]
                     time += costs.attention(start, count + 1) - costs.attention(start, count)
-                    counts[index], tokens = count + 1, tokens - survival
+                    counts[index], tokens = count + 1, tokens - chance
                 if tokens / time > best_rate:
                     best, best_rate = Step(rows, list(counts)), tokens / time
         return best
 
 
-def _expected_tokens(chances: Sequence[float]) -> list[float]:
-    """Of a step with none of these drafts, with the first, with the first two, and so on."""
-    return list(accumulate(accumulate(chances, mul), initial=1.0))
+def _extended(chances: Sequence[float], reach: float, chance: float) -> tuple[list[float], float]:
+    """The drafts' chances, and their chain's, after one more guess with this ``chance``."""
+    reach *= chance
+    return [*chances, reach, reach * (1 - chance) * _RIVAL_SHARE], reach

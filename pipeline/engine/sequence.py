@@ -8,8 +8,7 @@ import numpy as np
 
 from pipeline.decoding.request import Request
 from pipeline.device.kv_cache import KVCache
-from pipeline.drafting.drafter import Drafter, Pays
-from pipeline.drafting.phrases import Guess
+from pipeline.drafting.drafter import Draft, Drafter, Pays
 from pipeline.errors import Cancelled
 from pipeline.reply import Piece, Reply
 
@@ -108,10 +107,10 @@ class Sequence:
         """The next tokens, as far as a grammar leaves no choice."""
         return self._request.sampler.forced()
 
-    def guesses(self, room: int, pays: Pays) -> list[Guess]:
+    def drafts(self, room: int, pays: Pays) -> list[Draft]:
         assert self.drafter
         sampler = self._request.sampler
-        return self.drafter.guesses(self.token_ids, self.features, sampler, room, pays)
+        return self.drafter.drafts(self.token_ids, self.features, sampler, room, pays)
 
     def resume(self, cache: KVCache) -> None:
         """Begins a prefill, of the tokens that ``cache`` lacks."""

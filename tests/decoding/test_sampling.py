@@ -159,9 +159,9 @@ def test_a_guess_shares_the_draw_of_the_token_that_it_is_for(options):
     exact = near = 0
     for step in range(0, 300, 3):
         rows = [random_logits(2, step + ahead) for ahead in range(3)]
-        guesses = [picker.guess(row, None, ahead)[0] for ahead, row in enumerate(rows)]
+        guesses = [picker.guess(row, None, ahead)[0][0] for ahead, row in enumerate(rows)]
         ids = np.flatnonzero(rows[2] > 0)
-        rough, _ = picker.guess((rows[2] + random_logits(0.2, 999))[ids], ids, 2)
+        (rough, _), *_ = picker.guess((rows[2] + random_logits(0.2, 999))[ids], ids, 2)
         picked = [picker.pick(row) for row in rows]
         assert picked == [unwatched.pick(row) for row in rows]
         exact, near = exact + (guesses == picked), near + (rough == picked[2])

@@ -54,45 +54,45 @@ class Drafting:
         self.context.append(token)
         self.drafter.append(token)
 
-    def guesses(self, room):
+    def drafts(self, room):
         sampler = Sampler(Options(temperature=0), {}, self.context, SIZE, ())
-        return self.drafter.guesses(self.context, [], sampler, room, lambda _, usual: usual > 0.3)
+        return self.drafter.drafts(self.context, [], sampler, room, lambda *asked: asked[2] > 0.3)
 
 
-def tokens(guesses):
-    return [token for token, _ in guesses]
+def tokens(drafts):
+    return [draft.token for draft in drafts]
 
 
 def test_an_earlier_passage_is_copied_and_trusted_more_the_longer_it_matches():
-    guesses = [Drafting(PASSAGE + PASSAGE[:count]).guesses(2) for count in (2, 4, 25)]
-    assert list(map(tokens, guesses)) == [[102, 103], [104, 105], [125, 126]]
-    first, second, third = (each[0][1] for each in guesses)
+    drafts = [Drafting(PASSAGE + PASSAGE[:count]).drafts(2) for count in (2, 4, 25)]
+    assert list(map(tokens, drafts)) == [[102, 103], [104, 105], [125, 126]]
+    first, second, third = (each[0].chance for each in drafts)
     assert 0 < first < second < third < 1
 
 
 def test_the_longest_match_wins_over_the_latest():
     context = [50, 51, 52, 60, 99, 52, 70, 50, 51, 52]
-    assert tokens(Drafting(context).guesses(1)) == [60]
+    assert tokens(Drafting(context).drafts(1)) == [60]
 
 
 def test_a_phrase_is_continued_where_nothing_matches():
-    assert tokens(Drafting([1, 2]).guesses(3)) == [3, 4, 5]
-    assert tokens(Drafting([9, 2]).guesses(1)) == [7]
-    assert Drafting(PASSAGE).guesses(3) == []
+    assert tokens(Drafting([1, 2]).drafts(3)) == [3, 4, 5]
+    assert tokens(Drafting([9, 2]).drafts(1)) == [7]
+    assert Drafting(PASSAGE).drafts(3) == []
 
 
 def test_a_reply_that_does_not_copy_is_soon_drafted_less():
     drafter = Drafting([token for n in range(40) for token in (50, 51, 200 + n)] + [50, 51])
-    [(_, at_first)] = drafter.guesses(1)
+    at_first = drafter.drafts(1)[0].chance
     for token in (token for n in range(20) for token in (300 + n, 50, 51)):
         drafter.append(token)
-    assert drafter.guesses(1)[0][1] < at_first / 2
+    assert drafter.drafts(1)[0].chance < at_first / 2
 
 
 def test_another_conversation_leaves_no_drafts():
     drafter = Drafting(PASSAGE * 2)
     drafter.start(PASSAGE[5:15])
-    assert drafter.guesses(3) == []
+    assert drafter.drafts(3) == []
 
 
 def test_the_shipped_phrases_are_in_each_models_own_tokens():
@@ -104,13 +104,32 @@ def test_the_shipped_phrases_are_in_each_models_own_tokens():
 
 def test_a_sure_predictor_wins_over_a_short_match_and_an_unsure_one_does_not():
     context = [50, 51, 70, 9, 50, 51]
-    assert tokens(Drafting(context, Counting()).guesses(3)) == [52, 53, 54]
-    assert tokens(Drafting(context, Counting(lead=5)).guesses(1)) == [70]
+    assert tokens(Drafting(context, Counting()).drafts(3)) == [52, 53, 54]
+    assert tokens(Drafting(context, Counting(lead=5)).drafts(1)) == [70]
+
+
+class Torn(Counting):
+    """Is less sure of the next number than ``Counting``, and names 900 as well."""
+
+    def next(self, token):
+        logits = super().next(token)
+        logits[900] = self.lead - 1
+        return logits
+
+
+def test_a_rival_guess_and_an_outvoted_match_are_alternatives():
+    found = Drafting([5], Torn()).drafts(7)
+    kinds = [(each.token, each.depth, each.is_alternative) for each in found]
+    assert {(6, 0, False), (7, 1, False), (900, 0, True), (900, 1, True)} < set(kinds)
+    assert found == sorted(found, key=lambda each: -each.chance)
+    first = [d for d in Drafting([50, 51, 70, 9, 50, 51], Torn()).drafts(15) if not d.depth]
+    assert tokens(first) == [52, 900, 70]
+    assert sum(each.chance for each in first) <= 1
 
 
 def test_a_long_match_spares_the_predictor():
     predictor, passage = Counting(), PASSAGE[::-1]
-    assert tokens(Drafting(passage + passage[:25], predictor).guesses(7)) == passage[25:32]
+    assert tokens(Drafting(passage + passage[:25], predictor).drafts(7)) == passage[25:32]
     assert predictor.calls == 0
 
 
@@ -120,7 +139,7 @@ def test_a_predictor_that_is_always_wrong_is_seldom_asked_and_one_that_recovers_
     def calls_during(text):
         predictor.calls = 0
         for token in text:
-            drafting.guesses(1)
+            drafting.drafts(1)
             drafting.append(token)
         return predictor.calls
 
@@ -137,7 +156,7 @@ def test_catching_up_is_not_timed_and_old_timings_lapse():
     def write(count, guess_every):
         for index in range(count):
             if index % guess_every == 0:
-                assert drafting.guesses(1)
+                assert drafting.drafts(1)
             drafting.append(drafting.context[-1] + 1)
 
     write(100, guess_every=20)
@@ -151,4 +170,4 @@ def test_catching_up_is_not_timed_and_old_timings_lapse():
 @pytest.mark.parametrize("lead", [np.nan, np.inf])
 def test_a_predictor_that_fails_leaves_the_matches(lead):
     with np.errstate(invalid="ignore"):
-        assert tokens(Drafting([50, 51, 70, 9, 50, 51], Counting(lead)).guesses(1)) == [70]
+        assert tokens(Drafting([50, 51, 70, 9, 50, 51], Counting(lead)).drafts(1)) == [70]

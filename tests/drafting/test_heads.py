@@ -147,7 +147,7 @@ def test_a_head_of_format_1_still_guesses_well(monkeypatch):
         return logits
 
     monkeypatch.setattr(head_module._Chain, "first", watched)
-    monkeypatch.setattr(Drafter, "_asks", lambda drafter, guesses, *others: not guesses)
+    monkeypatch.setattr(Drafter, "_asks", lambda drafter, drafts, depth, *others: not depth)
     hits = []
     with load(MODEL, draft=HEAD) as llm:
         for text in ("Where was", "Name the", "Sing", "One more"):

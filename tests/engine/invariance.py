@@ -7,12 +7,14 @@ import sys
 
 import numpy as np
 
+from pipeline.device.executor import Call, Part
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
     GREEDY,
     SAMPLED,
     cold,
+    engine_of,
     load,
     logits_in_calls_of,
     outcome,
@@ -49,6 +51,7 @@ def check_default_shapes(llm, ir):
     llm.logits(ids)
     assert np.array_equal(llm.kv_cache(), decoded), "rows from prefill and from decode"
     check_every_position(llm, random_ids(CONTEXT))
+    check_alternatives(llm, random_ids(FIRST_WINDOW + 20))
 
 
 def check_every_position(llm, ids):
@@ -57,6 +60,31 @@ def check_every_position(llm, ids):
     for rows in shapes_of(llm).rows:
         count = rows - (rows > 2)
         assert np.array_equal(logits_in_calls_of(llm, ids, rows, count), whole), f"{rows} rows"
+
+
+def check_alternatives(llm, ids, compare=np.testing.assert_array_equal):
+    """Each gets the logits that it would as the chain's own token, and so does what follows it."""
+    caches, executor = engine_of(llm).caches, engine_of(llm).executor
+    for rows in (rows for rows in shapes_of(llm).rows if 4 <= rows <= 32):
+        chain, replaces = ids[-(rows // 2) :], [1 + n % (rows // 2 - 1) for n in range(rows // 2)]
+        before, others = ids[: -len(chain)], random_ids(len(replaces), seed=rows)
+        texts = [
+            before + chain[:index] + [other] for index, other in zip(replaces, others, strict=True)
+        ]
+        expected = [llm.logits(text)[-1] for text in (ids, texts[0])]
+        expected += list(llm.logits([*texts[-1], 7])[-2:])
+
+        cache = caches.acquire(texts[-1], most=len(before))
+        cache = caches.fitted(cache, len(before) + rows)
+        assert cache.tokens == before
+        executor.run(Call([Part(cache, chain + others, rows, replaces)], rows, len(ids)))
+        wanted = [len(chain) - 1, len(chain), rows - 1]
+        found = [logits.copy() for logits in executor.logits(wanted)]
+        executor.commit(cache, 0, chain[: replaces[-1]])
+        executor.commit(cache, rows - 1, others[-1:])
+        executor.run(Call([Part(cache, [7], 1)], rows, len(ids)))
+        compare(np.array([*found, *executor.logits([0])]), np.array(expected))
+        caches.release(cache)
 
 
 if __name__ == "__main__":

@@ -70,12 +70,12 @@ def test_a_graph_that_was_timed_in_a_bad_moment_is_tried_again():
 
 def test_a_predictor_is_asked_only_while_its_guesses_can_pay():
     def pays(sequences=1, cost=0.05, chances=(), usual=0.6):
-        return timed(1, 1.3).guess_pays(10, sequences, cost, chances, usual)
+        return timed(1, 1.3).guess_pays(10, sequences, cost, chances, min([1, *chances]), usual)
 
-    assert pays() and pays(chances=[0.9, 0.9]) and pays(sequences=2)
+    assert pays() and pays(chances=[0.9, 0.8]) and pays(sequences=2)
     assert not pays(cost=1)
     assert not pays(usual=0.1)
-    assert not pays(chances=[0.1, 0.1])
+    assert not pays(chances=[0.1, 0.01])
     assert not pays(chances=[0.99] * 7)  # there is no row for it
     assert not pays(sequences=5)
 
@@ -90,7 +90,9 @@ def test_decoding_forced_tokens_and_prompts_share_a_call_and_the_shortest_prompt
 
 
 def test_spare_rows_go_to_the_likeliest_drafts():
-    drafting = [Demand(9, 1, True, chances) for chances in ([0.9] * 7, [0.3], [0.8])]
+    drafting = [
+        Demand(9, 1, True, chances) for chances in ([0.9, 0.8, 0.7, 0.6, 0.5], [0.3], [0.8])
+    ]
     assert scheduled(*drafting) == Step(8, [5, 1, 2])
 
 

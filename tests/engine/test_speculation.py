@@ -1,11 +1,14 @@
 """Speculation changes the number of steps, and nothing else."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from pipeline import StaticLLMPipeline
 from pipeline.device.call_out import CallOutExecutor
+from pipeline.drafting.drafter import Draft
+from pipeline.engine.sequence import Sequence
 from tests.engine.helpers import (
     CONTEXT,
     FIRST_WINDOW,
@@ -17,7 +20,7 @@ from tests.engine.helpers import (
     random_ids,
     shapes_of,
 )
-from tests.engine.invariance import REPETITIVE, WORDS, repetitive_prompt
+from tests.engine.invariance import REPETITIVE, WORDS, check_alternatives, repetitive_prompt
 
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.02}
 STYLES = {
@@ -72,6 +75,33 @@ def test_drafts_at_a_rope_switch_and_in_a_sliding_window(tiny, family):
     for start in range(70, 74):
         reply = same_reply(llm, plain, repetitive_prompt(start), max_new_tokens=45, **GREEDY)
         assert reply.tokens_per_step > 1
+
+
+@pytest.mark.parametrize(("family", "kv"), [("mistral", "fp16"), ("gemma2", "int8")])
+def test_alternatives_in_a_sliding_window(tiny, family, kv):
+    check_alternatives(load(tiny(family).ir, kv=kv), random_ids(90))
+
+
+@pytest.mark.parametrize("style", [GREEDY, SAMPLED], ids=["greedy", "seeded"])
+def test_a_reply_goes_on_from_alternatives_that_are_right(llm, plain, monkeypatch, style):
+    prompts = [random_ids(FIRST_WINDOW - 30), random_ids(9)]
+    options = style | {"max_new_tokens": 50}
+    expected = [cold(plain, prompt, **options) for prompt in prompts]
+
+    def drafts(sequence, room, pays):
+        """The chain is right for some links, and then an alternative is."""
+        index = int(len(sequence.token_ids) < len(prompts[0]))
+        done = len(sequence.token_ids) - len(prompts[index])
+        right = expected[index].token_ids[done:][: 1 + done % 3 % 2]
+        chain = [Draft(token, 0.9, depth) for depth, token in enumerate(right)]
+        wrong = replace(chain[-1], token=right[-1] + 1)
+        return [*chain[:-1], wrong, replace(chain[-1], is_alternative=True)][:room]
+
+    monkeypatch.setattr(Sequence, "drafts", drafts)
+    alone = [cold(llm, prompt, **options) for prompt in prompts]
+    assert all(reply.tokens_per_step > 1.8 for reply in alone)
+    for replies in alone, llm.generate_many(prompts, **options):
+        assert list(map(outcome, replies)) == list(map(outcome, expected))
 
 
 @pytest.mark.parametrize(("slowdown", "keeps_drafting"), [(1.2, True), (40, False)])

@@ -1,10 +1,13 @@
-"""Sequences that share a window, through the plugin."""
+"""Sequences that share a window, and drafts that share a position, through the plugin."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 
 from pipeline.device.inline import InlineExecutor
-from tests.npu.helpers import GREEDY, WINDOWS, load
+from tests.engine.invariance import check_alternatives
+from tests.npu.helpers import GREEDY, WINDOWS, load, random_ids
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -33,3 +36,9 @@ def test_each_sequence_sees_only_its_own_tokens(tiny, cache, monkeypatch, family
         np.testing.assert_allclose(scores(reply), scores(alone), atol=0.02)
     assert max(shared)[0] >= 4
     assert WINDOWS[0] < max(tokens for parts, tokens in shared if parts > 1) <= WINDOWS[-1]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_an_alternative_sees_only_the_chain_before_it(tiny, cache, family):
+    llm = load(tiny(family, "int8").ir, cache_dir=cache, self_check=False)
+    check_alternatives(llm, random_ids(90), partial(np.testing.assert_allclose, atol=0.05))

@@ -15,6 +15,7 @@ from pipeline.graph.weights import Projection, find_projections, find_tables
 class Tables:
     def __init__(self, graphs: Graphs, weights: MappedFile) -> None:
         self._stage, self.release_pages = Stage(graphs, weights), weights.release_pages
+        self.geometry = graphs.geometry
 
     @property
     def vocabulary(self) -> int:

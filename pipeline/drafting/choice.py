@@ -86,7 +86,7 @@ class Choice:
         path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib raises on an unknown user)
         if os.path.isfile(path):  # noqa: PTH113  (pathlib raises on a name that is too long)
             head = head_file.read(path)
-            if self._likeness(head) < _RELATED_MODEL:
+            if _likeness(head, self._tables) < _RELATED_MODEL:
                 raise self._mismatch(name, "it was fitted to another model")
             return self._head(f"the draft head {path.name}", head.shape, lambda: head)
         settings = files.read_settings(path / files.CONFIG) if os.path.isdir(path) else {}  # noqa: PTH112
@@ -99,25 +99,17 @@ class Choice:
         if not eagle3.is_eagle3(draft.config):
             return self._draft_model(draft)
         head = eagle3.read(draft, len(self.executor.graphs.geometry.layers))
-        if not self._fits(head.shape):
+        if not _fits(head.shape, self._tables):
             raise self._mismatch(name, "its hidden size or its vocabulary is another model's")
         self._tables.input_rows(np.array([0]))  # now, if they cannot be read
         return self._head(f"the EAGLE-3 head {draft.name}", head.shape, lambda: head)
 
     def _stored_head(self) -> Predictor | None:
-        """Of this model's heads, the one that was fitted on the most text."""
-        tuned = self.store.root.glob(f"{HEADS}/*/{HEAD_FILE}")
-        found = []
-        for kind, paths in ("tuned", tuned), ("built-in", _SHIPPED.glob("*.safetensors")):
-            for path in paths:
-                with _passing_over():
-                    head = head_file.read(path, "signature")
-                    if self._likeness(head) >= _SAME_MODEL:
-                        found.append((head.tokens, kind, path, head.shape))
-        if not found:
+        if not (file := best_head(self.store, self._tables)):
             return None
-        _, kind, path, shape = max(found)
-        return self._head(f"its {kind} draft head", shape, partial(head_file.read, path))
+        kind = "built-in" if file.parent == _SHIPPED else "tuned"
+        shape = head_file.read(file, "signature").shape
+        return self._head(f"its {kind} draft head", shape, partial(head_file.read, file))
 
     def _sibling(self) -> Predictor | None:
         name = SIBLINGS.get(self.model.name)
@@ -148,19 +140,6 @@ class Choice:
         properties = self._cpu.properties("decode", self.executor.graphs.geometry)
         return DraftHead(description, read, self._tables, properties)
 
-    def _fits(self, shape: HeadShape) -> bool:
-        geometry = self.executor.graphs.geometry
-        same = (shape.hidden_size, shape.layers) == (geometry.hidden_size, len(geometry.layers))
-        return same and shape.vocabulary == self._tables.vocabulary
-
-    def _likeness(self, head: HeadWeights) -> float:
-        if not self._fits(head.shape) or "signature" not in head.tensors:
-            return 0
-        ours = self._tables.output_rows(head_file.signature_ids(head.shape.vocabulary)).ravel()
-        theirs = head.tensors["signature"].astype(np.float32).ravel()
-        lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
-        return float(ours @ theirs / lengths) if len(ours) == len(theirs) and lengths > 0 else 0
-
     def _mismatch(self, name: object, reason: str) -> InvalidInput:
         return InvalidInput(f"{name} cannot draft for {self.model.name}: {reason}.")
 
@@ -181,6 +160,32 @@ class Choice:
     def _cpu(self) -> Profile:
         on_cpu = isinstance(self.executor, CallOutExecutor)
         return self.executor.profile if on_cpu else cpu_profile({})
+
+
+def best_head(store: Store, tables: Tables) -> Path | None:
+    """Of a model's heads, tuned or built in, the one that was fitted on the most text."""
+    found = []
+    for file in *store.root.glob(f"{HEADS}/*/{HEAD_FILE}"), *_SHIPPED.glob("*.safetensors"):
+        with _passing_over():
+            head = head_file.read(file, "signature")
+            if _likeness(head, tables) >= _SAME_MODEL:
+                found.append((head.tokens, file))
+    return max(found)[1] if found else None
+
+
+def _fits(shape: HeadShape, tables: Tables) -> bool:
+    geometry = tables.geometry
+    same = (shape.hidden_size, shape.layers) == (geometry.hidden_size, len(geometry.layers))
+    return same and shape.vocabulary == tables.vocabulary
+
+
+def _likeness(head: HeadWeights, tables: Tables) -> float:
+    if not _fits(head.shape, tables) or "signature" not in head.tensors:
+        return 0
+    ours = tables.output_rows(head_file.signature_ids(head.shape.vocabulary)).ravel()
+    theirs = head.tensors["signature"].astype(np.float32).ravel()
+    lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+    return float(ours @ theirs / lengths) if len(ours) == len(theirs) and lengths > 0 else 0
 
 
 @contextmanager

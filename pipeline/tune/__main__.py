@@ -1,6 +1,7 @@
 """Fits a draft head to a model, which then replies faster and no differently.
 
-The model writes the text itself. An interrupted run goes on when the command is given again.
+The model writes the text itself. Each run improves the head that the model has, and an
+interrupted one goes on when the command is given again.
 """
 
 import argparse
@@ -40,9 +41,7 @@ def main() -> None:
         f"The head for {tuned.model} was fitted on {tuned.tokens:,} tokens: {tuned.file}",
         f"On new requests it gave {trial.tokens_per_step:.2f} tokens a step, and "
         f"{trial.speed_up:.2f} times the speed without drafts.",
-        "It is used from now on."
-        if tuned.is_default
-        else "The model keeps a head that was fitted on more text. To use this one: --draft FILE",
+        "It is used from now on. To improve it, run this command again.",
     ]
     print(printable("\n".join(lines)))
 

@@ -56,9 +56,9 @@ class Corpus:
         self.rows += len(following)
 
 
-def write(llm: StaticLLMPipeline, corpus: Corpus, seed: int) -> Generator[None]:
+def write(llm: StaticLLMPipeline, corpus: Corpus, seed: str) -> Generator[None]:
     """Adds to ``corpus`` for as long as it is iterated. ``llm`` has been tapped."""
-    conversations = Conversations(llm, f"{seed} {corpus.rows}")
+    conversations = Conversations(llm, seed)
     running: dict[Sequence, Conversation] = {}
 
     def start(conversation: Conversation, job: Job) -> None:

@@ -1,5 +1,6 @@
 """Teaches a head the model's own distribution for the tokens of a corpus."""
 
+import math
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -16,6 +17,7 @@ from pipeline.tuning.corpus import Corpus
 from pipeline.tuning.network import Network
 
 _TOKENS = 8192  # the commonest, which are all that the head can guess
+_RAREST = 1e-5  # about the share of a text that the last of those has
 _SLICES, _SLICE_ROWS = 16, 192  # of a batch
 _SLICES_AT_ONCE = 4
 _DRAFTS = 3
@@ -29,11 +31,22 @@ _JUDGED_EVERY = 8
 
 
 class Fit:
-    def __init__(self, shape: HeadShape, corpus: Corpus, tables: Tables, seed: int) -> None:
+    def __init__(
+        self,
+        shape: HeadShape,
+        corpus: Corpus,
+        tables: Tables,
+        seed: int,
+        earlier: HeadWeights | None,
+    ) -> None:
+        """Goes on from an ``earlier`` head, the more gently the more text that one has seen."""
         self._shape, self._tables, self._seed = shape, tables, seed
         self._corpus, self._tokens = corpus, corpus.tokens()
         self._dtype = torch.bfloat16 if _has_bf16() else torch.float32
         counts = np.bincount(self._tokens[:, 0], minlength=shape.vocabulary)
+        self._new_share = corpus.rows / (corpus.rows + (earlier.tokens if earlier else 0))
+        if earlier:
+            counts[earlier.tensors["token_ids"]] += math.ceil(earlier.tokens * _RAREST)
         self._token_ids = np.sort(np.argsort(-counts, kind="stable")[:_TOKENS]).astype(np.int32)
 
         sample = corpus.features(np.arange(0, corpus.rows, corpus.rows // _SAMPLE_ROWS + 1))
@@ -48,6 +61,9 @@ class Fit:
         output = torch.from_numpy(tables.output_rows(self._token_ids))
         self._network = Network(shape, output, self._final_mean, self._final_size)
         self._teacher_bias = (self._network.bias.detach() / _TEACHER_TEMPERATURE).to(self._dtype)
+        if earlier:
+            self._mean, self._scale = (earlier.tensors[f"feature_{n}"] for n in ("mean", "scale"))
+            self._network.load(earlier.tensors, self._token_ids)
         self._network.output = self._network.output.to(self._dtype)
         self._velocities = [torch.zeros_like(each) for each in self._network.matrices.values()]
         vectors = [*self._network.gains.values(), self._network.bias]
@@ -65,7 +81,7 @@ class Fit:
         parts = np.split(self._batch_rows(), _SLICES // _SLICES_AT_ONCE)
         right, guesses = np.sum([self._add_gradients(rows) for rows in parts], axis=0)
         self.steps += 1
-        share = min(self.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.01)
+        share = min(self.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.01) * self._new_share
         self._adam.param_groups[0]["lr"] = share * _VECTOR_RATE
         self._adam.step()
         self._step_matrices(share * _MATRIX_RATE)

@@ -80,6 +80,19 @@ class Network(nn.Module):
             found |= quantised(name, matrix.detach().numpy().__getitem__, np.arange(len(matrix)))
         return found
 
+    @torch.no_grad()
+    def load(self, tensors: Tensors, token_ids: np.ndarray) -> None:
+        """From what ``tensors`` gave, perhaps for other tokens than this head's ``token_ids``."""
+        for name, matrix in self.matrices.items():
+            matrix.copy_(torch.tensor(tensors[name] * tensors[f"{name}.scale"]))
+        for name, gain in self.gains.items():
+            gain.copy_(torch.tensor(tensors[name]))
+        self.gains["final_norm"].div_(self._final_size)
+        _, own, theirs = np.intersect1d(token_ids, tensors["token_ids"], return_indices=True)
+        known = torch.tensor(tensors["bias"][theirs])
+        self.bias.add_((known - self.bias[own]).mean())  # new tokens keep their rank
+        self.bias[own] = known
+
     def _project(self, name: str, value: Tensor) -> Tensor:
         return functional.linear(value, self.matrices[name])
 

@@ -18,8 +18,7 @@ from pipeline.device.call_out import CallOutExecutor
 from pipeline.device.memory import Memory
 from pipeline.device.tables import Tables
 from pipeline.drafting import head_file
-from pipeline.drafting.choice import HEAD_FILE, HEADS
-from pipeline.drafting.head import DraftHead
+from pipeline.drafting.choice import HEAD_FILE, HEADS, best_head
 from pipeline.drafting.head_file import HeadWeights
 from pipeline.errors import InvalidInput, MissingExtra, ModelUnavailable, StorageError
 from pipeline.graph.draft_head import HeadShape
@@ -43,8 +42,7 @@ Progress = Callable[[str, float], None]  # what is being done, and the seconds t
 class Tuned:
     model: str
     file: Path
-    tokens: int  # that the head was fitted on
-    is_default: bool  # or else the model has one that was fitted on more
+    tokens: int  # that the head was fitted on, in all its runs
     trial: Trial
 
 
@@ -69,7 +67,10 @@ class _State:
 
 
 def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress) -> Tuned:
-    """``options`` are the pipeline's. Goes on from an interrupted run with the same seed."""
+    """Improves the model's head, or makes its first. ``options`` are the pipeline's.
+
+    Goes on from an interrupted run with the same seed.
+    """
     if not find_spec("torch") or [*map(int, version("torch").split(".")[:2])] < _LEAST_TORCH:
         raise MissingExtra("Fitting a draft head", "export")
     options = options | {"device": "CPU"}
@@ -80,14 +81,10 @@ def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress)
         with _work_folder(store, [key, seed], name) as folder:
             head = _Run(llm, folder, minutes, seed, progress).head()
             file = _keep(head, store, key, name)
-            progress("Timing", 60 * minutes - seconds)
-            with StaticLLMPipeline(**options, draft=file) as drafting:
-                trial = try_head(drafting, seconds)
             shutil.rmtree(folder)
-    with StaticLLMPipeline(**options) as llm, llm._driver.between_steps() as engine:
-        chosen = engine.sources and engine.sources.predictor
-        is_default = isinstance(chosen, DraftHead) and chosen.weights().tokens == head.tokens
-    return Tuned(name, file, head.tokens, is_default, trial)
+    progress("Timing", 60 * minutes - seconds)
+    with StaticLLMPipeline(**options, draft=file) as drafting:
+        return Tuned(name, file, head.tokens, try_head(drafting, seconds))
 
 
 class _Run:
@@ -105,7 +102,11 @@ class _Run:
         self._shape = HeadShape(
             size, layers, self._tables.vocabulary, taps, heads, heads // 2, 64, 128, epsilon=1e-6
         )
-        executor.tap(taps)
+        self._earlier, self._earlier_tokens = None, 0
+        if file := best_head(llm._store, self._tables):
+            self._earlier = head_file.read(file)
+            self._shape, self._earlier_tokens = self._earlier.shape, self._earlier.tokens
+        executor.tap(self._shape.taps)
         if (needed := _FITTING_BYTES + size * _BYTES_PER_CHANNEL) > Memory.now().available:
             raise ModelUnavailable(
                 f"Fitting a head for {llm.name} needs {needed / 1e9:.1f} GB of free memory. "
@@ -125,7 +126,8 @@ class _Run:
         corpus, state = self._corpus, self._state
         room = _DISK_SHARE * (shutil.disk_usage(self._folder).free / corpus.row_bytes + corpus.rows)
         began = time.monotonic() - state.writing_seconds
-        with closing(write(self._llm, corpus, self._seed)) as replies:
+        seed = f"{self._seed} {self._earlier_tokens + corpus.rows}"  # so that no text comes twice
+        with closing(write(self._llm, corpus, seed)) as replies:
             while not corpus.rows or (self._state.writing_seconds < seconds and corpus.rows < room):
                 next(replies)
                 spent = time.monotonic() - began
@@ -135,8 +137,9 @@ class _Run:
     def _fit(self, seconds: float) -> HeadWeights:
         from pipeline.tuning.fitting import Fit  # only now, for torch's memory
 
-        state, checkpoint = self._state, self._folder / "fit.pt"
-        fit, spent = Fit(self._shape, self._corpus, self._tables, self._seed), state.fitting_seconds
+        state, spent = self._state, self._state.fitting_seconds
+        checkpoint = self._folder / f"fit-after-{self._earlier_tokens}.pt"
+        fit = Fit(self._shape, self._corpus, self._tables, self._seed, self._earlier)
         if spent and not fit.restore(checkpoint):
             self._note(fitting_seconds=(spent := 0))
         began = time.monotonic() - spent
@@ -149,7 +152,8 @@ class _Run:
                 draft.replace(checkpoint)
                 self._note(fitting_seconds=spent)
         made_with = {"model": self._llm.name, "seed": self._seed, "minutes": self._minutes}
-        return fit.head(made_with | {"tokens": state.rows, "epochs": round(fit.epochs, 1)})
+        made_with |= {"tokens": self._earlier_tokens + state.rows, "epochs": round(fit.epochs, 1)}
+        return fit.head(made_with | {"after": self._earlier and self._earlier.made_with})
 
     def _note(self, **changes: Any) -> None:
         self._state = replace(self._state, **changes)

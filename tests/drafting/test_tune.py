@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from pipeline.drafting import head_file
 from pipeline.store import Store
 from pipeline.tuning import run
 from pipeline.tuning.corpus import Corpus
-from tests.engine.helpers import GREEDY, outcome, random_ids
+from tests.drafting.test_heads import HEAD, MODEL
+from tests.engine.helpers import GREEDY, engine_of, outcome, random_ids
 
 
 def command(*arguments):
@@ -36,12 +38,12 @@ def test_the_command_fits_a_head_that_is_then_used(tiny, tmp_path):
     assert outcome(next(replies)) == outcome(next(replies))
 
 
-def test_an_interrupted_run_goes_on_in_either_part_and_replaces_an_earlier_head(
+def test_an_interrupted_run_goes_on_in_either_part_and_builds_on_an_earlier_head(
     tiny, tmp_path, monkeypatch
 ):
     options = {"model": tiny("llama").ir, "cache_dir": tmp_path}
     monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
-    assert run.tune(options, 0.001, 0, lambda doing, seconds: None).is_default
+    earlier = run.tune(options, 0.001, 0, lambda doing, seconds: None)
     seen = []
 
     def stopping_at(part, count):
@@ -74,12 +76,25 @@ def test_an_interrupted_run_goes_on_in_either_part_and_replaces_an_earlier_head(
     monkeypatch.setattr(run, "_FITTING_SHARE", 1)
     tuned = run.tune(options, minutes, 7, lambda *report: seen.append(report))
     assert sum(doing.startswith("Fitting") for doing, _ in seen) == run._MOST_EPOCHS - 2
-    assert head_file.read(tuned.file).made_with["seed"] == 7
+    made_with = head_file.read(tuned.file).made_with
+    assert (made_with["seed"], made_with["after"]["seed"]) == (7, 0)
+    assert tuned.tokens == earlier.tokens + third["rows"]
     heads = [entry.path for entry in Store(tmp_path).entries() if entry.kind == "heads"]
     assert heads == [tuned.file.parent]
 
-    assert not run.tune(options, 1e-6, 0, lambda *report: None).is_default
-    assert tuned.file.exists()
+
+def test_a_short_run_leaves_a_head_of_many_hours_as_good_as_it_was(tmp_path):
+    def first_logits(**options):
+        with StaticLLMPipeline(MODEL, "CPU", cache_dir=tmp_path, **options) as llm:
+            features = np.random.default_rng(0).standard_normal((8, 96), np.float32)
+            logits = engine_of(llm).sources.predictor.new_chain().first(random_ids(9), features)
+            return logits - logits.mean()
+
+    head = head_file.read(HEAD)
+    run._keep(replace(head, made_with={"tokens": 10**7}), Store(tmp_path), "key", "name")
+    tuned = run.tune({"model": MODEL, "cache_dir": tmp_path}, 0.001, 0, lambda *report: None)
+    before, after = first_logits(draft=HEAD), first_logits(draft=tuned.file)
+    assert np.std(after - before) < 0.05 * np.std(before)
 
 
 def test_a_corpus_that_has_lost_its_end_keeps_its_whole_rows(tmp_path):

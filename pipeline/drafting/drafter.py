@@ -85,8 +85,6 @@ class Drafter:
         shared = self._matches.start(context)
         if self._chain:
             self._chain.cut_back(shared)
-        else:
-            self._sources.load(lambda: True)
         self._predictor = self._sources.predictor
         self._usual_chance = self._predictor.usual_chance if self._predictor else 0
         self._unasked, self._pause = 0, _SHORTEST_PAUSE
@@ -163,7 +161,10 @@ class Drafter:
         sampler: Sampler,
         drafted: list[int],
     ) -> list[Guess]:
-        assert self._predictor
+        if not self._chain:  # only now, since on some CPUs no guess ever pays
+            self._sources.load(lambda: True)
+        if not (self._predictor and self._sources.predictor):
+            return []
         is_usual = self._judged and self._unasked <= _MOST_UNREAD  # the first reads the prompt
         if self._unasked >= self._pause:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)

@@ -4,6 +4,7 @@ import time
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 import numpy as np
@@ -132,9 +133,12 @@ class Engine:
 
     def prepare(self, length: int, wanted: Callable[[], bool]) -> None:
         """While ``wanted()``, loads for a turn after ``length`` tokens, or the cached ones."""
-        self.executor.load(wanted, length or len(self.caches.latest.tokens))
+        start = length or len(self.caches.latest.tokens)
+        self.executor.load(wanted, start)
         if self.sources:
-            self.sources.load(wanted)
+            predictor = self.sources.predictor
+            if not predictor or self._guess_pays(start, 1, [], 1, predictor.usual_chance):
+                self.sources.load(wanted)
 
     @signals_deferred()
     def adopt(self, saved: Snapshot) -> None:
@@ -232,15 +236,18 @@ class Engine:
         if sequence.drafter is None:  # only now, so that the first token does not wait
             sequence.drafter, self._last_drafter = self._last_drafter or Drafter(sources), None
             sequence.drafter.start(sequence.token_ids)
+        if not all(each.decodes for each in batch):  # a prompt needs the rows and the time
+            return sequence.drafts(room, pays=lambda *_: False)
+        return sequence.drafts(room, partial(self._guess_pays, start, len(batch)))
 
-        def pays(chances: abc.Sequence[float], reach: float, usual: float) -> bool:
-            if not (sources.predictor and all(each.decodes for each in batch)):
-                return False
-            estimate = sources.predictor.cost * self._costs.layers(1)
-            cost = (self._costs.are_timed and sources.guess_seconds) or estimate
-            return scheduler.guess_pays(start, len(batch), cost, chances, reach, usual)
-
-        return sequence.drafts(room, pays)
+    def _guess_pays(
+        self, start: int, sequences: int, chances: abc.Sequence[float], reach: float, usual: float
+    ) -> bool:
+        if not (self.sources and self.sources.predictor):
+            return False
+        estimate = self.sources.predictor.cost * self._costs.layers(1)
+        cost = (self._costs.are_timed and self.sources.guess_seconds) or estimate
+        return self._scheduler.guess_pays(start, sequences, cost, chances, reach, usual)
 
     def _sample(self, shares: list[_Share]) -> None:
         shapes = self.executor.shapes

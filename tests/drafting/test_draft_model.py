@@ -75,6 +75,17 @@ def test_a_later_turn_is_not_read_again_and_a_long_text_only_at_its_end(tiny, mo
         assert read[0] == 31
 
 
+def test_a_draft_model_is_loaded_only_once_its_guesses_would_pay(tiny):
+    with load(tiny("llama").ir, draft=tiny("llama").ir) as llm:
+        predictor = engine_of(llm).sources.predictor
+        llm.prepare()
+        llm.generate(random_ids(9), max_new_tokens=30, **GREEDY)
+        assert not predictor._is_loaded
+        predictor.cost = 0.05
+        llm.prepare()
+        assert predictor._is_loaded
+
+
 def test_a_draft_model_that_fails_costs_no_reply(self_drafting, plain, monkeypatch):
     def fail(*arguments):
         raise NumericalError

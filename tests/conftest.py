@@ -1,6 +1,10 @@
+import shutil
+from functools import partial
+
 import pytest
 
 from pipeline.device import block_attention
+from pipeline.sources import child
 from tests.support.models import SMOLLM, real_model, tiny_model
 
 
@@ -15,17 +19,19 @@ def pipeline_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_rounding_models():
-    """They have no weights, and compiling them for every pipeline takes a tenth of the time."""
-    compiled, compile_rounding = {}, block_attention._compile_rounding
+def shared_attention_models():
+    """They have no weights, and compiling them for every pipeline takes much of the time."""
+    compiled = {}
 
-    def once(*arguments):
-        if (key := repr(arguments)) not in compiled:
-            compiled[key] = compile_rounding(*arguments)
+    def once(compile_model, *arguments):
+        # Some tests swap the builder for a faulty one.
+        if (key := (compile_model, block_attention.span_model, repr(arguments))) not in compiled:
+            compiled[key] = compile_model(*arguments)
         return compiled[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(block_attention, "_compile_rounding", once)
+        for name in ("_compile_rounding", "_compile_span"):
+            patch.setattr(block_attention, name, partial(once, getattr(block_attention, name)))
         yield
 
 
@@ -38,3 +44,16 @@ def tiny():
 @pytest.fixture(scope="session")
 def smollm():
     return real_model(SMOLLM, "int8")
+
+
+@pytest.fixture
+def exports(tiny, monkeypatch):
+    """Replaces the slow child with a copy of a ready IR, and lists the formats asked of it."""
+    asked = []
+
+    def run(name, source, output, *settings):
+        asked.append(settings)
+        shutil.copytree(tiny("llama", "int8").ir, output, dirs_exist_ok=True)
+
+    monkeypatch.setattr(child, "run", run)
+    return asked

@@ -62,6 +62,13 @@ def _compile_rounding(
     return CORE.compile_model(rounding_model(layer, form, kv, rows), "CPU", properties)
 
 
+def _compile_span(
+    layer: Layer, form: GraphForm, kv: CacheType, shape: SpanShape, properties: Properties
+) -> ov.CompiledModel:
+    model = span_model(layer, form, kv, BLOCK_SIZE, shape)
+    return CORE.compile_model(model, "CPU", {**properties, **shape.properties})
+
+
 class _Workspace:
     """What the models for one number of rows share. Arrays are ``[heads, rows, size]``."""
 
@@ -221,9 +228,8 @@ class BlockAttention:
     def _request(self, shape: SpanShape, index: int) -> _Request:
         """Calls share a request unless they differ in the states that they use."""
         if shape not in self._models:
-            model = span_model(self._layer, self._graphs.form, self._graphs.kv, BLOCK_SIZE, shape)
-            properties = {**self._properties, **shape.properties}
-            self._models[shape] = CORE.compile_model(model, "CPU", properties)
+            form, kv = self._graphs.form, self._graphs.kv
+            self._models[shape] = _compile_span(self._layer, form, kv, shape, self._properties)
         key = shape, _state_after(index)
         if key not in self._requests:
             workspace = self._workspace(shape.rows)

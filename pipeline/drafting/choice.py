@@ -45,7 +45,7 @@ _SHIPPED = Path(__file__).with_name("heads")
 # The cosine between a head's output rows and the model's. Quantising leaves more than the first,
 # and a fine-tuned model more than the second.
 _SAME_MODEL, _RELATED_MODEL = 0.999, 0.9
-_DEAREST = 0.4  # a sibling's guess, as a share of the model's step
+_DEAREST = 0.48  # a sibling's guess, as a share of the model's step
 _SHARE_OF_MEMORY = 0.25  # of the caches' budget, for a sibling's weights
 
 

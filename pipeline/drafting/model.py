@@ -18,7 +18,9 @@ from pipeline.store import Store
 # It reads only the end of a long text, so that its cost does not grow with the context.
 _CONTEXT = 1024
 _ROOM_FOR_DRAFTS = 1 / 16  # of its context
-_OVERHEAD = 0.08  # of a large model's step: what any call to a model with many layers costs
+# Of a large model's step: what any call to a model with many layers costs. It is on the high side,
+# so that nobody waits for one to load that would barely pay.
+_OVERHEAD = 0.15
 
 
 class DraftModel(Predictor):

@@ -128,6 +128,7 @@ def test_bad_arguments(tiny, options, error, message):
         load(tiny("llama").ir, **options)
 
 
+@pytest.mark.usefixtures("exports")
 def test_a_sibling_is_used_once_it_is_exported_and_only_if_it_is_cheap(tiny, tmp_path, monkeypatch):
     sibling = str(tiny("qwen2").checkpoint.resolve())
     monkeypatch.setattr(choice, "SIBLINGS", {"tiny-llama": sibling})

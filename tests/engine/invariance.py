@@ -51,7 +51,7 @@ def check_default_shapes(llm, ir):
     llm.logits(ids)
     assert np.array_equal(llm.kv_cache(), decoded), "rows from prefill and from decode"
     check_every_position(llm, random_ids(CONTEXT))
-    check_alternatives(llm, random_ids(FIRST_WINDOW + 20))
+    check_alternatives(llm, random_ids(30))
 
 
 def check_every_position(llm, ids):

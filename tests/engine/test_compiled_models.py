@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import openvino as ov
@@ -15,6 +16,7 @@ import pytest
 
 import kvcopy
 from pipeline import ModelUnavailable, StorageError
+from pipeline.device import block_attention
 from pipeline.device.kv_cache import LayerCache
 from pipeline.device.stages import Stage
 from pipeline.store import Store
@@ -58,6 +60,8 @@ def test_every_dimension_of_every_compiled_model_is_fixed(tiny, monkeypatch):
         return compiled
 
     monkeypatch.setattr(ov.Core, "compile_model", checking)
+    # Another builder, so that no model is taken over from an earlier test.
+    monkeypatch.setattr(block_attention, "span_model", partial(block_attention.span_model))
     llm.generate(PROMPT, **ACROSS_A_WINDOW)
     shapes = shapes_of(llm)
     stages = {("stage", len(rows)) for rows in (shapes.rows, shapes.head_rows)}

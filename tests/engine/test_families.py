@@ -92,7 +92,10 @@ def lose_the_rows_at_a_new_window(patch):
 
 
 def ignore_the_sliding_window(patch):
-    patch.setattr(block_attention, "visible", lambda at, slots, _: kv_cache.visible(at, slots, 0))
+    def without_window(positions, slots, sliding_window, own):
+        return kv_cache.visible(positions, slots, 0, own)
+
+    patch.setattr(block_attention, "visible", without_window)
 
 
 def never_switch_rope(patch):

@@ -78,8 +78,8 @@ def test_drafts_at_a_rope_switch_and_in_a_sliding_window(tiny, family):
 
 
 @pytest.mark.parametrize(("family", "kv"), [("mistral", "fp16"), ("gemma2", "int8")])
-def test_alternatives_in_a_sliding_window(tiny, family, kv):
-    check_alternatives(load(tiny(family).ir, kv=kv), random_ids(90))
+def test_alternatives_in_a_sliding_window_across_two_blocks(tiny, family, kv):
+    check_alternatives(load(tiny(family).ir, kv=kv), random_ids(FIRST_WINDOW + 20))
 
 
 @pytest.mark.parametrize("style", [GREEDY, SAMPLED], ids=["greedy", "seeded"])

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from pipeline.sources import child, obtain
+from pipeline.sources import obtain
 from pipeline.store import Store
 
 
@@ -27,16 +27,3 @@ def checkpoint(tiny, tmp_path):
 @pytest.fixture
 def ir(tiny, tmp_path):
     return shutil.copytree(tiny("llama", "int8").ir, tmp_path / "modèle prêt")
-
-
-@pytest.fixture
-def exports(tiny, monkeypatch):
-    """Replaces the slow child with a copy of a ready IR, and lists the formats asked of it."""
-    asked = []
-
-    def run(name, source, output, *settings):
-        asked.append(settings)
-        shutil.copytree(tiny("llama", "int8").ir, output, dirs_exist_ok=True)
-
-    monkeypatch.setattr(child, "run", run)
-    return asked

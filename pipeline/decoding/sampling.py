@@ -15,7 +15,7 @@ from pipeline.errors import InvalidInput, NumericalError
 from pipeline.text.grammar import Grammar
 
 _RIVALS_WITHIN = 8  # of the best score
-_MOST_RIVALS, _LEAST_RIVAL = 2, 0.02  # that a guess names. Any more are too seldom right.
+_MOST_ALTERNATIVES, _LEAST_WEIGHT = 2, 0.02  # beside a guess. Others are too seldom right.
 
 
 class Sampler:
@@ -74,8 +74,8 @@ class Sampler:
     ) -> list[tuple[int, float]]:
         """What ``pick`` would make of a drafter's logits, ``ahead`` tokens after the next one.
 
-        They are those of ``token_ids``, or of all tokens. That token is followed by its nearest
-        rivals, and each comes with its share of their weight.
+        They are those of ``token_ids``, or of all tokens. That token is followed by its likeliest
+        alternatives, and each comes with its weight, from 0 to 1.
         """
         scores = self._scores.values
         if not math.isfinite(logits.sum()):
@@ -97,10 +97,10 @@ class Sampler:
             sums = sums + self._temperature * noise.of(rivals)
         weights = np.exp(sums - sums.max())
         weights /= weights.sum()
-        others = np.flatnonzero((weights >= _LEAST_RIVAL) & (rivals != token))
-        nearest = others[np.argsort(-weights[others])[:_MOST_RIVALS]]
-        runners_up = zip(rivals[nearest].tolist(), weights[nearest].tolist(), strict=True)
-        return [(token, float(weights[rivals == token].sum())), *runners_up]
+        others = np.flatnonzero((weights >= _LEAST_WEIGHT) & (rivals != token))
+        nearest = others[np.argsort(-weights[others])[:_MOST_ALTERNATIVES]]
+        alternatives = zip(rivals[nearest].tolist(), weights[nearest].tolist(), strict=True)
+        return [(token, float(weights[rivals == token].sum())), *alternatives]
 
     def _seed(self, ahead: int) -> int:
         while len(self._seeds) <= ahead:

@@ -171,7 +171,7 @@ class BlockAttention:
     def _shapes(
         self, rows: int, kernel: Kernel, ring: int, start: int, last: int
     ) -> dict[int, SpanShape]:
-        """The models that take this range of positions through their blocks, by first block."""
+        """The models that take tokens from position ``start`` to slot ``last``, by first block."""
         window, narrow = self._layer.sliding_window, rows <= _NARROW_ROWS
         if narrow:
             most = _FEW_BLOCKS if kernel == "plain" else _MOST_BLOCKS

@@ -75,7 +75,7 @@ class Executor(ABC):
 
     @abstractmethod
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
-        """Adds tokens of the last call, from ``row`` on, to their cache."""
+        """Adds tokens of the last call, from ``row`` on, to their cache; an alternative, alone."""
 
     def features(self, rows: slice) -> np.ndarray:
         """``[rows, taps * hidden_size]``, of the last call.

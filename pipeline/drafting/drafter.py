@@ -46,7 +46,7 @@ class Draft:
 class Sources:
     """What the drafters of one model share."""
 
-    phrases: Callable[[], Phrases]  # where there is no predictor
+    phrases: Callable[[], Phrases]  # where there is no predictor, or until one pays
     predictor: Predictor | None = None
     timings: deque[float] = field(default_factory=lambda: deque(maxlen=_GUESSES_TO_TIME))
     untimed: int = 0  # tokens since the last of them
@@ -69,8 +69,6 @@ class Sources:
             except PipelineError as error:
                 log.warning("Going on without %s: %s", predictor.description, error)
                 self.predictor = None
-        if not self.predictor and wanted():
-            self.phrases()
 
 
 class Drafter:
@@ -123,13 +121,13 @@ class Drafter:
         while len(chain) < room:
             copied = matches.guess(match) if match else (0, 0.0)
             guesses = [copied]
-            if not self._sources.predictor:
-                guesses = _combined([self._sources.phrases().after(recent)], copied)
-            elif self._asks(drafts, len(chain), reach, copied[1], pays) and (
+            if self._asks(drafts, len(chain), reach, copied[1], pays) and (
                 predicted := self._predict(token_ids, features, sampler, chain)
             ):
                 guesses = _combined(predicted, copied)
                 self._predicted.append((predicted[0], guesses[0][0]))
+            elif not self._chain:
+                guesses = _combined([self._sources.phrases().after(recent)], copied)
             drafts += [
                 Draft(token, reach * chance, len(chain), is_alternative=rank > 0)
                 for rank, (token, chance) in enumerate(guesses)
@@ -172,7 +170,9 @@ class Drafter:
         try:
             chain = self._chain = self._chain or self._predictor.new_chain()
             logits = chain.next(drafted[-1]) if drafted else chain.first(token_ids, features)
-            (token, lead), *rivals = sampler.guess(logits, self._predictor.token_ids, len(drafted))
+            (token, lead), *alternatives = sampler.guess(
+                logits, self._predictor.token_ids, len(drafted)
+            )
         except Exception as error:
             log.debug("This reply goes on without %s: %s", self._predictor.description, error)
             self._predictor = self._chain = None
@@ -181,14 +181,14 @@ class Drafter:
             self._sources.record(time.perf_counter() - began)
         lead, lift = min(lead, _SUREST), math.exp(self._bias)
         chance = min(lift * lead / (lift * lead + 1 - lead), _SUREST)
-        # Rivals are doubted along with the guess, and else share what it leaves.
+        # They share the chance that it leaves, and get less where the predictor has been poor.
         share = min(lift, 1) * (1 - chance) / (1 - lead)
-        return [(token, chance), *((rival, share * weight) for rival, weight in rivals)]
+        return [(token, chance), *((each, share * weight) for each, weight in alternatives)]
 
 
 def _combined(predicted: list[Guess], copied: Guess) -> list[Guess]:
     """The tokens of both sources, the likeliest first."""
-    (token, chance), *rivals = predicted
+    (token, chance), *alternatives = predicted
     other, other_chance = copied
     if token == other:
         low, high = sorted((chance, other_chance))
@@ -200,6 +200,6 @@ def _combined(predicted: list[Guess], copied: Guess) -> list[Guess]:
             other: other_chance * (1 - chance) / not_both,
         }
     left = 1 - sum(chances.values())
-    for rival, rival_chance in rivals:
-        chances[rival] = chances.get(rival, 0) + left * rival_chance / (1 - chance)
+    for each, stated in alternatives:
+        chances[each] = chances.get(each, 0) + left * stated / (1 - chance)
     return sorted(chances.items(), key=lambda guess: -guess[1])

@@ -135,10 +135,12 @@ class Engine:
         """While ``wanted()``, loads for a turn after ``length`` tokens, or the cached ones."""
         start = length or len(self.caches.latest.tokens)
         self.executor.load(wanted, start)
-        if self.sources:
-            predictor = self.sources.predictor
-            if not predictor or self._guess_pays(start, 1, [], 1, predictor.usual_chance):
-                self.sources.load(wanted)
+        if sources := self.sources:
+            predictor = sources.predictor
+            if predictor and self._guess_pays(start, 1, [], 1, predictor.usual_chance):
+                sources.load(wanted)
+            elif wanted():
+                sources.phrases()
 
     @signals_deferred()
     def adopt(self, saved: Snapshot) -> None:

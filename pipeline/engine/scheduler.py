@@ -12,8 +12,9 @@ _LONGEST_DRAFT = 31
 # Beside a prompt a spare row is not free: its sequence then needs a slower attention kernel.
 _LEAST_CHANCE_BESIDE_A_PROMPT = 0.5
 _SURE, _UNSURE = 0.85, 0.15  # the chances of the two kinds of guess that a predictor makes
-_RIVAL_SHARE = 0.6  # of a guess's chance times its doubt: about the chance of its alternatives
-_FURTHEST_GUESS = 5  # that the worth of the next one is reckoned with
+# Beside a guess with the chance p, an alternative is right with about this times p * (1 - p).
+_ALTERNATIVE_SHARE = 0.6
+_LOOK_AHEAD = 5  # guesses
 _OLDEST_PROMPT_EVERY = 4  # steps. In the others, the shortest goes first.
 
 
@@ -106,9 +107,9 @@ class Scheduler:
                 yield from zip(tokens, (time + guesses * cost for time in times), strict=False)
                 chances, reach = _extended(chances, reach, usual)
 
-        rate = max(tokens / time for tokens, time in steps([], 1, _FURTHEST_GUESS))
+        rate = max(tokens / time for tokens, time in steps([], 1, _LOOK_AHEAD))
 
-        def gain(chances: Sequence[float], reach: float, most: int = _FURTHEST_GUESS - 1) -> float:
+        def gain(chances: Sequence[float], reach: float, most: int = _LOOK_AHEAD - 1) -> float:
             """The tokens of the best step, less those that its time would give in other steps."""
             return max(tokens - rate * time for tokens, time in steps(chances, reach, most))
 
@@ -146,4 +147,4 @@ class Scheduler:
 def _extended(chances: Sequence[float], reach: float, chance: float) -> tuple[list[float], float]:
     """The drafts' chances, and their chain's, after one more guess with this ``chance``."""
     reach *= chance
-    return [*chances, reach, reach * (1 - chance) * _RIVAL_SHARE], reach
+    return [*chances, reach, reach * (1 - chance) * _ALTERNATIVE_SHARE], reach

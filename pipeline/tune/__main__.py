@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from pipeline.cli import printable, run_command
 from pipeline.cli.model import add_source_arguments
-from pipeline.tuning.run import tune
+from pipeline.tuning.run import TIMING, tune
 
 _MOST_MINUTES = 7 * 24 * 60
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {n:.0f} of {total:g} minutes"
@@ -34,14 +34,19 @@ def main() -> None:
         try:
             tuned = tune(options, args.minutes, args.seed, show)
         except KeyboardInterrupt:
-            bar.write("Stopped. The same command goes on from here.", sys.stderr)
+            rest = (
+                "The head is stored" if bar.desc == TIMING else "The same command goes on from here"
+            )
+            bar.write(f"Stopped. {rest}.", sys.stderr)
             raise
     trial = tuned.trial
     lines = [
         f"The head for {tuned.model} was fitted on {tuned.tokens:,} tokens: {tuned.file}",
         f"On new requests it gave {trial.tokens_per_step:.2f} tokens a step, and "
         f"{trial.speed_up:.2f} times the speed without drafts.",
-        "It is used from now on. To improve it, run this command again.",
+        "It is used from now on. To improve it, run this command again."
+        if tuned.is_new
+        else "The model had that head already, and this run was no better. Try more --minutes.",
     ]
     print(printable("\n".join(lines)))
 

@@ -1,6 +1,7 @@
 """Teaches a head the model's own distribution for the tokens of a corpus."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -17,7 +18,7 @@ from pipeline.tuning.corpus import Corpus
 from pipeline.tuning.network import Network
 
 _TOKENS = 8192  # the commonest, which are all that the head can guess
-_RAREST = 1e-5  # about the share of a text that the last of those has
+_RAREST = 1e-5  # how often the rarest of those occurs, which an earlier head's are credited with
 _SLICES, _SLICE_ROWS = 16, 192  # of a batch
 _SLICES_AT_ONCE = 4
 _DRAFTS = 3
@@ -28,6 +29,7 @@ _NOISE = 0.3  # on the features, against learning the corpus by heart
 _REGRESSION = 1.0
 _TEACHER_TEMPERATURE = 0.8
 _JUDGED_EVERY = 8
+_HELD_OUT_SHARE = 1 / 16  # of the corpus, up to one batch
 
 
 class Fit:
@@ -42,6 +44,9 @@ class Fit:
         """Goes on from an ``earlier`` head, the more gently the more text that one has seen."""
         self._shape, self._tables, self._seed = shape, tables, seed
         self._corpus, self._tokens = corpus, corpus.tokens()
+        held_out = min(math.ceil(corpus.rows * _HELD_OUT_SHARE), _SLICES * _SLICE_ROWS)
+        self._fitted_rows = max(corpus.rows - held_out, 1)
+        self._held_out = np.arange(corpus.rows - held_out, corpus.rows)
         self._dtype = torch.bfloat16 if _has_bf16() else torch.float32
         counts = np.bincount(self._tokens[:, 0], minlength=shape.vocabulary)
         self._new_share = corpus.rows / (corpus.rows + (earlier.tokens if earlier else 0))
@@ -72,7 +77,7 @@ class Fit:
 
     @property
     def epochs(self) -> float:
-        return self.steps * _SLICES * _SLICE_ROWS / max(len(self._tokens), _SLICES * _SLICE_ROWS)
+        return self.steps * _SLICES * _SLICE_ROWS / max(self._fitted_rows, _SLICES * _SLICE_ROWS)
 
     def step(self, done: float) -> float:
         """One batch, with so much of the run done. Returns the share of right first drafts."""
@@ -86,6 +91,17 @@ class Fit:
         self._adam.step()
         self._step_matrices(share * _MATRIX_RATE)
         return right / max(guesses, 1)
+
+    @torch.no_grad()
+    def score(self) -> float:
+        """The model's mean probability for the first draft, on text that is never fitted."""
+        slices = math.ceil(len(self._held_out) / _SLICE_ROWS)
+        scores = []
+        for rows in np.resize(self._held_out, (slices, 1, _SLICE_ROWS + _DRAFTS)):
+            predicted, _, teacher = next(self._drafts(rows, noise=0))
+            chosen = self._logits(predicted).argmax(1, keepdim=True)
+            scores.append(teacher.gather(1, chosen).float() + 0 * predicted[:, :1])  # a NaN shows
+        return float(torch.cat(scores).mean())
 
     def head(self, made_with: dict[str, object]) -> HeadWeights:
         signature = self._tables.output_rows(signature_ids(self._shape.vocabulary))
@@ -110,7 +126,7 @@ class Fit:
 
     def _batch_rows(self) -> np.ndarray:
         """``[slices, rows]``. An epoch takes each slice once, and cuts them somewhere new."""
-        rows = len(self._tokens)
+        rows = self._fitted_rows
         count = max(rows // _SLICE_ROWS, _SLICES)
         epoch, batch = divmod(self.steps, count // _SLICES)
         random = np.random.default_rng([self._seed, epoch])
@@ -118,14 +134,17 @@ class Fit:
         chosen = starts[batch * _SLICES :][:_SLICES]
         return (chosen[:, None] + np.arange(_SLICE_ROWS + _DRAFTS)) % rows
 
-    def _add_gradients(self, rows: np.ndarray) -> tuple[int, int]:
-        """Counts the right first drafts, and all. A slice's last rows are only targets."""
+    def _drafts(self, rows: np.ndarray, noise: float) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each draft: the predicted final states, the model's, and the model's distributions.
+
+        A slice's last rows are only targets.
+        """
         network, stored = self._network, self._corpus.features(rows)
         tokens, numbers = self._tokens[rows].transpose(2, 0, 1)
         given = stored[:, :_SLICE_ROWS].reshape(len(rows) * _SLICE_ROWS, -1)
         features = torch.from_numpy((normalised(given, stored.shape[2]) - self._mean) * self._scale)
         features = features.view(len(rows), _SLICE_ROWS, -1)
-        features += _NOISE * torch.randn(features.shape[1:])
+        features += noise * torch.randn(features.shape[1:])
         embeddings = torch.from_numpy(self._tables.output_rows(tokens.ravel())).view(
             *rows.shape, -1
         )
@@ -135,27 +154,35 @@ class Fit:
 
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             drafts = network(features, embeddings, firsts[:, :_SLICE_ROWS], _DRAFTS)
-        output, bias = network.output, network.bias
         sharpened = (final / _TEACHER_TEMPERATURE).to(self._dtype)
-        teacher = functional.linear(sharpened, output, self._teacher_bias).softmax(2)
-        loss, right = torch.zeros(()), (0, 0)
+        teacher = functional.linear(sharpened, network.output, self._teacher_bias).softmax(2)
         for step, predicted in enumerate(drafts):
             own = torch.arange(0, _SLICE_ROWS, 2**step)
             later = own + step + 1
             valid = has_final[:, later] & (firsts[:, later] == firsts[:, own])
             slices, columns = valid.nonzero(as_tuple=True)
-            target, predicted = (slices, later[columns]), predicted[valid]
+            target = slices, later[columns]
+            yield predicted[valid], final[target], teacher[target]
+
+    def _logits(self, predicted: Tensor) -> Tensor:
+        output, bias = self._network.output, self._network.bias
+        return functional.linear(predicted.to(self._dtype), output, bias.to(self._dtype))
+
+    def _add_gradients(self, rows: np.ndarray) -> tuple[int, int]:
+        """Counts the right first drafts, and all."""
+        output, bias = self._network.output, self._network.bias
+        loss, right = torch.zeros(()), (0, 0)
+        for step, (predicted, final, expected) in enumerate(self._drafts(rows, _NOISE)):
             # The gradient of the cross-entropy, by hand: autograd would keep much more of it.
             with torch.no_grad():
-                logits = functional.linear(predicted.to(self._dtype), output, bias.to(self._dtype))
-                found, expected = logits.softmax(1), teacher[target]
+                found = self._logits(predicted).softmax(1)
                 if not step:  # on some rows, since that takes long
                     hits = found[::_JUDGED_EVERY].argmax(1) == expected[::_JUDGED_EVERY].argmax(1)
                     right = int(hits.sum()), len(hits)
                 errors = found.sub_(expected)
             loss = loss + (predicted * (errors @ output)).sum() + bias @ errors.sum(0).float()
-            distance = functional.smooth_l1_loss(predicted, final[target], reduction="sum")
-            loss = loss + _REGRESSION * distance / final.shape[2]
+            distance = functional.smooth_l1_loss(predicted, final, reduction="sum")
+            loss = loss + _REGRESSION * distance / final.shape[1]
         (loss / (_SLICES * _SLICE_ROWS)).backward()
         return right
 

@@ -35,6 +35,8 @@ _CHECKPOINT_SECONDS = 60
 _WRITING_ROWS = 64
 _FITTING_BYTES, _BYTES_PER_CHANNEL = 1 << 30, 1 << 20  # torch and a batch; weights and optimiser
 
+TIMING = "Timing"  # by then the head is stored
+
 Progress = Callable[[str, float], None]  # what is being done, and the seconds that are spent
 
 
@@ -43,6 +45,7 @@ class Tuned:
     model: str
     file: Path
     tokens: int  # that the head was fitted on, in all its runs
+    is_new: bool  # or else the fit was no better than the head that the model has
     trial: Trial
 
 
@@ -78,13 +81,15 @@ def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress)
     seconds = 60 * minutes * (1 - _WRITING_SHARE - _FITTING_SHARE)
     with StaticLLMPipeline(**writing) as llm:
         name, store, key = llm.name, llm._store, llm._files.fingerprint(llm._store)
-        with _work_folder(store, [key, seed], name) as folder:
-            head = _Run(llm, folder, minutes, seed, progress).head()
-            file = _keep(head, store, key, name)
+        with _work_folder(store, key, seed, name) as folder:
+            run = _Run(llm, folder, minutes, seed, progress)
+            file = _keep(head, store, key, name) if (head := run.head()) else run.earlier_file
             shutil.rmtree(folder)
-    progress("Timing", 60 * minutes - seconds)
+    assert file
+    tokens = head_file.read(file, "signature").tokens
+    progress(TIMING, 60 * minutes - seconds)
     with StaticLLMPipeline(**options, draft=file) as drafting:
-        return Tuned(name, file, head.tokens, try_head(drafting, seconds))
+        return Tuned(name, file, tokens, head is not None, try_head(drafting, seconds))
 
 
 class _Run:
@@ -103,9 +108,11 @@ class _Run:
             size, layers, self._tables.vocabulary, taps, heads, heads // 2, 64, 128, epsilon=1e-6
         )
         self._earlier, self._earlier_tokens = None, 0
-        if file := best_head(llm._store, self._tables):
-            self._earlier = head_file.read(file)
-            self._shape, self._earlier_tokens = self._earlier.shape, self._earlier.tokens
+        self.earlier_file = best_head(llm._store, self._tables)
+        if self.earlier_file:
+            with suppress(InvalidInput):
+                self._earlier = head_file.read(self.earlier_file)
+                self._shape, self._earlier_tokens = self._earlier.shape, self._earlier.tokens
         executor.tap(self._shape.taps)
         if (needed := _FITTING_BYTES + size * _BYTES_PER_CHANNEL) > Memory.now().available:
             raise ModelUnavailable(
@@ -117,7 +124,8 @@ class _Run:
         if self._corpus.rows < self._state.rows:
             self._note(rows=self._corpus.rows, fitting_seconds=0)
 
-    def head(self) -> HeadWeights:
+    def head(self) -> HeadWeights | None:
+        """None if it is no better than the earlier one."""
         self._write(60 * self._minutes * _WRITING_SHARE)
         self._llm.close()  # its memory is for fitting now
         return self._fit(60 * self._minutes * _FITTING_SHARE)
@@ -134,12 +142,13 @@ class _Run:
                 self._note(rows=corpus.rows, writing_seconds=spent, fitting_seconds=0)
                 self._progress(f"Writing ({corpus.rows:,} tokens)", spent)
 
-    def _fit(self, seconds: float) -> HeadWeights:
+    def _fit(self, seconds: float) -> HeadWeights | None:
         from pipeline.tuning.fitting import Fit  # only now, for torch's memory
 
         state, spent = self._state, self._state.fitting_seconds
         checkpoint = self._folder / f"fit-after-{self._earlier_tokens}.pt"
         fit = Fit(self._shape, self._corpus, self._tables, self._seed, self._earlier)
+        earlier_score = fit.score() if self._earlier else None
         if spent and not fit.restore(checkpoint):
             self._note(fitting_seconds=(spent := 0))
         began = time.monotonic() - spent
@@ -151,6 +160,8 @@ class _Run:
                 fit.save(draft := checkpoint.with_suffix(".new"))
                 draft.replace(checkpoint)
                 self._note(fitting_seconds=spent)
+        if earlier_score is not None and not fit.score() > earlier_score:  # NaN is no better
+            return None
         made_with = {"model": self._llm.name, "seed": self._seed, "minutes": self._minutes}
         made_with |= {"tokens": self._earlier_tokens + state.rows, "epochs": round(fit.epochs, 1)}
         return fit.head(made_with | {"after": self._earlier and self._earlier.made_with})
@@ -178,12 +189,12 @@ def _keep(head: HeadWeights, store: Store, model_key: object, name: str) -> Path
 
 
 @contextmanager
-def _work_folder(store: Store, key: object, name: str) -> Iterator[Path]:
-    folder = store.root / ".tuning" / digest(key)
+def _work_folder(store: Store, model_key: object, seed: int, name: str) -> Iterator[Path]:
+    folder = store.root / ".tuning" / digest([model_key, seed])
     with explaining_failures(store.root):
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(folder.with_suffix(".lock")).acquire(blocking=False)
+            lock = FileLock(folder.with_name(f"{digest(model_key)}.lock")).acquire(blocking=False)
         except TimeoutError:
             raise StorageError(f"Another process is tuning {name}.") from None
         with lock:

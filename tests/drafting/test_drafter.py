@@ -117,7 +117,7 @@ class Torn(Counting):
         return logits
 
 
-def test_a_rival_guess_and_an_outvoted_match_are_alternatives():
+def test_a_second_guess_and_an_outvoted_match_are_alternatives():
     found = Drafting([5], Torn()).drafts(7)
     kinds = [(each.token, each.depth, each.is_alternative) for each in found]
     assert {(6, 0, False), (7, 1, False), (900, 0, True), (900, 1, True)} < set(kinds)
@@ -125,6 +125,12 @@ def test_a_rival_guess_and_an_outvoted_match_are_alternatives():
     first = [d for d in Drafting([50, 51, 70, 9, 50, 51], Torn()).drafts(15) if not d.depth]
     assert tokens(first) == [52, 900, 70]
     assert sum(each.chance for each in first) <= 1
+
+
+def test_phrases_serve_while_no_guess_has_paid():
+    predictor = Counting()
+    predictor.usual_chance = 0.2
+    assert (tokens(Drafting([9, 2], predictor).drafts(1)), predictor.calls) == ([7], 0)
 
 
 def test_a_long_match_spares_the_predictor():

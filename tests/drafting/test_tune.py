@@ -13,9 +13,9 @@ import pytest
 from pipeline import StaticLLMPipeline, StorageError
 from pipeline.drafting import head_file
 from pipeline.store import Store
-from pipeline.tuning import run
+from pipeline.tuning import fitting, run
 from pipeline.tuning.corpus import Corpus
-from tests.drafting.test_heads import HEAD, MODEL
+from tests.drafting.test_heads import HEAD, MODEL, error_of, tables_of
 from tests.engine.helpers import GREEDY, engine_of, outcome, random_ids
 
 
@@ -43,6 +43,7 @@ def test_an_interrupted_run_goes_on_in_either_part_and_builds_on_an_earlier_head
 ):
     options = {"model": tiny("llama").ir, "cache_dir": tmp_path}
     monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(fitting.Fit, "score", lambda fit: fit.steps)  # so that each fit is kept
     earlier = run.tune(options, 0.001, 0, lambda doing, seconds: None)
     seen = []
 
@@ -51,7 +52,7 @@ def test_an_interrupted_run_goes_on_in_either_part_and_builds_on_an_earlier_head
             seen.append((doing, seconds))
             if sum(earlier.startswith(part) for earlier, _ in seen) == count:
                 with pytest.raises(StorageError, match="Another process is tuning"):
-                    run.tune(options, 1, 7, progress)
+                    run.tune(options, 1, 8, progress)
                 raise KeyboardInterrupt
 
         with pytest.raises(KeyboardInterrupt):
@@ -83,18 +84,33 @@ def test_an_interrupted_run_goes_on_in_either_part_and_builds_on_an_earlier_head
     assert heads == [tuned.file.parent]
 
 
-def test_a_short_run_leaves_a_head_of_many_hours_as_good_as_it_was(tmp_path):
-    def first_logits(**options):
-        with StaticLLMPipeline(MODEL, "CPU", cache_dir=tmp_path, **options) as llm:
-            features = np.random.default_rng(0).standard_normal((8, 96), np.float32)
-            logits = engine_of(llm).sources.predictor.new_chain().first(random_ids(9), features)
-            return logits - logits.mean()
+@pytest.mark.parametrize(("tokens", "stays"), [(10**7, True), (1, False)])
+def test_a_little_text_hardly_changes_a_head_that_has_seen_much(tmp_path, tokens, stays):
+    corpus, features = Corpus(tmp_path, 32, 0), np.random.default_rng(0).standard_normal((300, 96))
+    corpus.append(features.astype(np.float32), random_ids(300))
+    earlier = replace(head_file.read(HEAD), made_with={"tokens": tokens})
+    with StaticLLMPipeline(MODEL, "CPU") as llm:
+        fit = fitting.Fit(earlier.shape, corpus, tables_of(llm), 0, earlier)
+        for _ in range(10):
+            fit.step(done=0)
+        head_file.write(file := tmp_path / "head.safetensors", fit.head({}))
 
-    head = head_file.read(HEAD)
-    run._keep(replace(head, made_with={"tokens": 10**7}), Store(tmp_path), "key", "name")
-    tuned = run.tune({"model": MODEL, "cache_dir": tmp_path}, 0.001, 0, lambda *report: None)
-    before, after = first_logits(draft=HEAD), first_logits(draft=tuned.file)
-    assert np.std(after - before) < 0.05 * np.std(before)
+    def first_logits(head):
+        with StaticLLMPipeline(MODEL, "CPU", draft=head) as llm:
+            return (
+                engine_of(llm).sources.predictor.new_chain().first(random_ids(9), features).copy()
+            )
+
+    assert (error_of(first_logits(file), first_logits(HEAD)) < 0.05) == stays
+
+
+@pytest.mark.parametrize("rate", [1000, np.nan])
+def test_a_fit_that_goes_wrong_leaves_the_head_that_the_model_has(tmp_path, monkeypatch, rate):
+    head = replace(head_file.read(HEAD), made_with={"tokens": 1})
+    file = run._keep(head, Store(tmp_path), "key", "name")
+    monkeypatch.setattr(fitting, "_MATRIX_RATE", rate)
+    tuned = run.tune({"model": MODEL, "cache_dir": tmp_path}, 0.01, 0, lambda *report: None)
+    assert (tuned.is_new, list(tmp_path.glob("heads/*/*.safetensors"))) == (False, [file])
 
 
 def test_a_corpus_that_has_lost_its_end_keeps_its_whole_rows(tmp_path):

@@ -25,8 +25,10 @@ def shared_attention_models():
 
     def once(compile_model, *arguments):
         # Some tests swap the builder for a faulty one.
-        if (key := (compile_model, block_attention.span_model, repr(arguments))) not in compiled:
-            compiled[key] = compile_model(*arguments)
+        key = compile_model, block_attention.span_model, repr(arguments)
+        compiled[key] = compiled.pop(key, None) or compile_model(*arguments)
+        if len(compiled) > 120:  # each has threads, and with many more, freeing them is slow
+            del compiled[next(iter(compiled))]
         return compiled[key]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -97,10 +97,12 @@ class Sampler:
             sums = sums + self._temperature * noise.of(rivals)
         weights = np.exp(sums - sums.max())
         weights /= weights.sum()
+        lead = float(weights[rivals == token].sum())
+        weights = weights.clip(max=lead)  # whatever outweighs the token has lost the draw to it
         others = np.flatnonzero((weights >= _LEAST_WEIGHT) & (rivals != token))
         nearest = others[np.argsort(-weights[others])[:_MOST_ALTERNATIVES]]
         alternatives = zip(rivals[nearest].tolist(), weights[nearest].tolist(), strict=True)
-        return [(token, float(weights[rivals == token].sum())), *alternatives]
+        return [(token, lead), *alternatives]
 
     def _seed(self, ahead: int) -> int:
         while len(self._seeds) <= ahead:

@@ -167,3 +167,10 @@ def test_a_guess_shares_the_draw_of_the_token_that_it_is_for(options):
         exact, near = exact + (guesses == picked), near + (rough == picked[2])
     assert exact == 100
     assert near > 75  # with draws of its own it would be about 5
+
+
+def test_no_alternative_outweighs_a_guess_that_luck_has_lifted():
+    for seed in range(20):
+        picker = sampler(seed=seed, temperature=100, top_k=0, top_p=1)
+        (_, lead), *alternatives = picker.guess(random_logits(5, seed), None, 0)
+        assert all(weight <= lead for _, weight in alternatives)

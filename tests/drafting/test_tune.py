@@ -104,11 +104,14 @@ def test_a_little_text_hardly_changes_a_head_that_has_seen_much(tmp_path, tokens
     assert (error_of(first_logits(file), first_logits(HEAD)) < 0.05) == stays
 
 
-@pytest.mark.parametrize("rate", [1000, np.nan])
-def test_a_fit_that_goes_wrong_leaves_the_head_that_the_model_has(tmp_path, monkeypatch, rate):
+@pytest.mark.parametrize("fault", ["diverges", "scores less"])
+def test_a_fit_that_goes_wrong_leaves_the_head_that_the_model_has(tmp_path, monkeypatch, fault):
     head = replace(head_file.read(HEAD), made_with={"tokens": 1})
     file = run._keep(head, Store(tmp_path), "key", "name")
-    monkeypatch.setattr(fitting, "_MATRIX_RATE", rate)
+    if fault == "diverges":
+        monkeypatch.setattr(fitting, "_MATRIX_RATE", np.nan)
+    else:
+        monkeypatch.setattr(fitting.Fit, "score", lambda fit: -fit.steps)
     tuned = run.tune({"model": MODEL, "cache_dir": tmp_path}, 0.01, 0, lambda *report: None)
     assert (tuned.is_new, list(tmp_path.glob("heads/*/*.safetensors"))) == (False, [file])
 

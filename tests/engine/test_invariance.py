@@ -123,7 +123,7 @@ def test_other_rows_agree(irs, usual, name):
 def test_every_position_agrees_where_attention_takes_several_calls(tiny, monkeypatch, kv, kv_heads):
     monkeypatch.setattr(block_attention, "_MOST_BLOCKS", 3)
     model = tiny("llama", max_position_embeddings=2**17, num_key_value_heads=kv_heads)
-    check_every_position(StaticLLMPipeline(model.ir, "CPU", kv=kv), random_ids(1600))
+    check_every_position(StaticLLMPipeline(model.ir, "CPU", kv=kv), random_ids(2048))
 
 
 def test_heads_as_large_as_a_block_agree(tiny):

@@ -174,7 +174,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path, monkeypatch):
     # A short context ends the replies of requests that set no limit.
     with running(model, tmp_path, "--max-context=96") as server:
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"]
-        command += ["run", f"{server.url}/openapi.json", "--seed=1", "--max-examples=8"]
+        command += ["run", f"{server.url}/openapi.json", "--seed=1", "--max-examples=15"]
         command += ["--phases=examples,coverage,fuzzing", "--generation-database=none"]
         command += ["--checks=not_a_server_error,status_code_conformance,content_type_conformance"]
         command += ["--suppress-health-check=all", "--request-timeout=120"]

@@ -15,9 +15,9 @@ from pipeline.device.executor import explaining
 from pipeline.device.memory import mapped_zeros
 from pipeline.device.profile import Profile, Rows
 from pipeline.graph.integer import SYMMETRIC_INT8
-from pipeline.graph.nodes import floats
-from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
-from pipeline.graph.weights import decompressed
+from pipeline.graph.spec import Geometry, GraphForm
+from pipeline.ir.nodes import floats
+from pipeline.ir.weights import WeightFormat, decompressed
 
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA")

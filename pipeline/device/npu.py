@@ -12,7 +12,8 @@ from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.device.memory import mapped_zeros
 from pipeline.device.profile import Profile, Role, Rows
-from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
+from pipeline.graph.spec import Geometry, GraphForm
+from pipeline.ir.weights import WeightFormat
 
 # Decoding is bound by reading the weights, so a few more rows should cost little.
 _ROWS = Rows(decode=1, prefill=(128,), balance=64, drafting_decode=8)

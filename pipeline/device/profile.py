@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from pipeline.config import Properties
-from pipeline.graph.spec import Geometry, GraphForm, WeightFormat
+from pipeline.graph.spec import Geometry, GraphForm
+from pipeline.ir.weights import WeightFormat
 
 Role = Literal["decode", "prefill", "head"]
 Allocator = Callable[[tuple[int, ...], str], np.ndarray]  # gives zeros of a shape and a type

@@ -11,10 +11,10 @@ import openvino.opset13 as ops
 from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.graph.mapped import MappedFile
-from pipeline.graph.nodes import model_of, result
 from pipeline.graph.segments import ENABLED, pin_rows, port_name_parts, side_by_side
 from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, attended_name, call_out_names, tap_name
 from pipeline.graph.static import Graphs, segment_name
+from pipeline.ir.nodes import model_of, result
 
 # Takes a layer's index, the call-out's inputs (query, key and value) and its output.
 Attend = Callable[[int, Sequence[ov.Tensor], ov.Tensor], None]

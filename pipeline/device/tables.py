@@ -9,7 +9,7 @@ from pipeline.device.stages import Stage
 from pipeline.errors import UnsupportedModel
 from pipeline.graph.mapped import MappedFile
 from pipeline.graph.static import TABLES, Graphs
-from pipeline.graph.weights import Projection, find_projections, find_tables
+from pipeline.ir.weights import Projection, find_projections, find_tables
 
 
 class Tables:

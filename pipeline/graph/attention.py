@@ -8,7 +8,6 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import CacheType
-from pipeline.graph.nodes import floats, parameter, reshape, result
 from pipeline.graph.rounding import for_the_cache
 from pipeline.graph.spec import (
     CacheTensor,
@@ -19,6 +18,7 @@ from pipeline.graph.spec import (
     call_out_names,
     mask_name,
 )
+from pipeline.ir.nodes import floats, parameter, reshape, result
 
 
 class AttentionBuilder:

@@ -7,7 +7,6 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.graph.attention import AttentionBuilder
-from pipeline.graph.nodes import check_fixed, floats, model_of, parameter, reshape, result
 from pipeline.graph.spec import (
     HIDDEN,
     LOGITS,
@@ -17,7 +16,8 @@ from pipeline.graph.spec import (
     cache_tensors,
     mask_name,
 )
-from pipeline.graph.weights import decompressed
+from pipeline.ir.nodes import check_fixed, floats, model_of, parameter, reshape, result
+from pipeline.ir.weights import decompressed
 
 EMBEDDINGS, FEATURES, EARLIER, LAST = "embeddings", "features", "earlier", "last"
 MATRICES = ("mix", "embed", "query", "key", "value", "attended", "gate", "up", "down", "output")

@@ -11,7 +11,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import constant_value, consumers, floats, of_type, source, upstream
+from pipeline.ir.nodes import constant_value, consumers, floats, of_type, source, upstream
 
 _SAFE_TO_SQUARE = 128.0
 _LINEAR = ("Add", "Reshape")

@@ -11,9 +11,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import floats, redirect, reshape
-from pipeline.graph.spec import WeightFormat
-from pipeline.graph.weights import Projection, decompressed
+from pipeline.ir.nodes import floats, redirect, reshape
+from pipeline.ir.weights import Projection, WeightFormat, decompressed
 
 SYMMETRIC_INT8 = WeightFormat("int8", quantised=True)
 

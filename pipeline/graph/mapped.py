@@ -11,7 +11,7 @@ import openvino.opset13 as ops
 
 from pipeline.core import CORE
 from pipeline.errors import ModelUnavailable
-from pipeline.graph.nodes import of_type, redirect
+from pipeline.ir.nodes import of_type, redirect
 
 _REFERENCE = "weights@"  # names an input that stands for the weights at an offset
 _WORTH_A_REFERENCE = 1 << 14  # bytes

@@ -10,7 +10,7 @@ import openvino.opset13 as ops
 
 from pipeline.core import CORE
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.nodes import model_of, of_type, redirect, result, upstream
+from pipeline.ir.nodes import model_of, of_type, redirect, result, upstream
 
 _ROWS = 2  # enough to see whether a token can look ahead
 _MASKED_BELOW = -9_000

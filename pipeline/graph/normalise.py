@@ -8,8 +8,8 @@ from openvino._offline_transformations import paged_attention_transformation
 
 from pipeline.errors import UnsupportedModel
 from pipeline.graph.masks import sliding_windows
-from pipeline.graph.nodes import constant_value, consumers, of_type
 from pipeline.graph.spec import Layer
+from pipeline.ir.nodes import constant_value, consumers, of_type
 
 EXPORT_AGAIN = "If an older tool exported it, pass the original checkpoint to export it again."
 

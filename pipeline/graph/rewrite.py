@@ -13,17 +13,6 @@ from pipeline.errors import UnsupportedModel
 from pipeline.graph import integer
 from pipeline.graph.attention import AttentionBuilder
 from pipeline.graph.half import keep_in_range
-from pipeline.graph.nodes import (
-    consumers,
-    floats,
-    model_of,
-    of_type,
-    parameter,
-    redirect,
-    reshape,
-    result,
-    upstream,
-)
 from pipeline.graph.normalise import EXPORT_AGAIN, Attention, normalise
 from pipeline.graph.rope import follow_length
 from pipeline.graph.rope_tables import take_rope_tables_from_host
@@ -38,8 +27,19 @@ from pipeline.graph.spec import (
     GraphForm,
     RopeTable,
 )
-from pipeline.graph.weights import Projection, decompressed, find_projections, find_tables
 from pipeline.graph.wide import split_wide
+from pipeline.ir.nodes import (
+    consumers,
+    floats,
+    model_of,
+    of_type,
+    parameter,
+    redirect,
+    reshape,
+    result,
+    upstream,
+)
+from pipeline.ir.weights import Projection, decompressed, find_projections, find_tables
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18

@@ -11,7 +11,8 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.nodes import (
+from pipeline.graph.spec import LENGTH, POSITIONS
+from pipeline.ir.nodes import (
     consumers,
     evaluate,
     model_of,
@@ -22,7 +23,6 @@ from pipeline.graph.nodes import (
     result,
     upstream,
 )
-from pipeline.graph.spec import LENGTH, POSITIONS
 
 _COMPARISONS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 

@@ -4,8 +4,8 @@ import numpy as np
 import openvino as ov
 
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.nodes import evaluate, model_of, of_type, parameter, redirect, result, upstream
 from pipeline.graph.spec import LENGTH, POSITIONS, RopeTable
+from pipeline.ir.nodes import evaluate, model_of, of_type, parameter, redirect, result, upstream
 
 
 def take_rope_tables_from_host(

@@ -7,7 +7,6 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import CacheType
-from pipeline.graph.nodes import floats, reshape
 from pipeline.graph.spec import (
     INT8_LARGEST,
     INT8_LEAST_SCALE,
@@ -16,6 +15,7 @@ from pipeline.graph.spec import (
     cache_tensors,
     key_rotation,
 )
+from pipeline.ir.nodes import floats, reshape
 
 # A span's query is scaled by this too, so that its scores are exponents of two. Taking a whole
 # number off them then needs no product, which one kernel might round and another might not.

@@ -11,7 +11,9 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.nodes import (
+from pipeline.graph.spec import POSITIONS, TOKENS, attended_name
+from pipeline.graph.tidy import tidy
+from pipeline.ir.nodes import (
     check_fixed,
     model_of,
     of_type,
@@ -21,8 +23,6 @@ from pipeline.graph.nodes import (
     result,
     upstream,
 )
-from pipeline.graph.spec import POSITIONS, TOKENS, attended_name
-from pipeline.graph.tidy import tidy
 
 ENABLED = "enabled"
 

@@ -10,13 +10,13 @@ import openvino.opset13 as ops
 
 from pipeline.config import CacheType
 from pipeline.graph.attention import capped
-from pipeline.graph.nodes import floats, parameter, reshape
 from pipeline.graph.rounding import EXACT_SUM, LARGEST_VALUE, LEAST_VALUE_SCALE, SCORE_UNIT, whole
 from pipeline.graph.spec import (
     GraphForm,
     Layer,
     cache_tensors,
 )
+from pipeline.ir.nodes import floats, parameter, reshape
 
 # The running state of an online softmax, for each query: the weighted sum of values, the sum of
 # the weights, and the power of two by which both have been divided.

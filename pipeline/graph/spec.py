@@ -7,26 +7,13 @@ from typing import Any
 import numpy as np
 
 from pipeline.config import CacheType
+from pipeline.ir.weights import WeightFormat
 
 TOKENS, POSITIONS, LENGTH, HIDDEN, LOGITS = "tokens", "positions", "length", "hidden", "logits"
 
 # An int8 row's largest value becomes this number. Its scale is at least fp16's least normal number,
 # so that no device divides by zero.
 INT8_LARGEST, INT8_LEAST_SCALE = 127, 2.0**-14
-
-
-@dataclass(frozen=True, order=True)
-class WeightFormat:
-    dtype: str  # "int4", "int8", "fp16", "fp32", or OpenVINO's name for any other
-    quantised: bool = False
-    symmetric: bool = True
-    group: int = 0  # the weights that share a scale; 0: all those of an output channel
-
-    def __str__(self) -> str:
-        if not self.quantised:
-            return self.dtype
-        grouping = f"in groups of {self.group}" if self.group else "per channel"
-        return f"{self.dtype} {'symmetric' if self.symmetric else 'asymmetric'} {grouping}"
 
 
 @dataclass(frozen=True)

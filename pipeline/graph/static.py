@@ -13,7 +13,6 @@ import openvino as ov
 from pipeline.config import CacheType
 from pipeline.errors import ModelUnavailable, StorageError, UnsupportedModel
 from pipeline.graph.mapped import MappedFile
-from pipeline.graph.nodes import check_fixed
 from pipeline.graph.spec import (
     HIDDEN,
     LENGTH,
@@ -25,6 +24,7 @@ from pipeline.graph.spec import (
     cache_tensors,
     mask_name,
 )
+from pipeline.ir.nodes import check_fixed
 from pipeline.sources import ModelFiles
 from pipeline.store import Store
 
@@ -72,7 +72,8 @@ class Graphs:
         # Rewriting for call-outs is quicker than hashing the weights would be.
         identify = store.change_stamp if form.call_out else store.content_hash
         ir = [store.content_hash(files.graph), identify(files.weights), files.config]
-        code = store.code_hash(Path(__file__).parent.glob("*.py"))
+        root = Path(__file__).parents[1]
+        code = store.code_hash([*root.glob("graph/*.py"), *root.glob("ir/*.py")])
         key = [ir, asdict(form), kv, ov.get_version(), code]
         folder = store.fetch("graphs", key, build, label=files.name)
         geometry, *segments = json.loads((folder / "description.json").read_bytes())

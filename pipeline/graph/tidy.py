@@ -3,7 +3,7 @@
 import numpy as np
 import openvino as ov
 
-from pipeline.graph.nodes import redirect, source
+from pipeline.ir.nodes import redirect, source
 
 _SMALL_BYTES = 64
 

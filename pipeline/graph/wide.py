@@ -12,8 +12,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import redirect
-from pipeline.graph.weights import Projection, decompressed
+from pipeline.ir.nodes import redirect
+from pipeline.ir.weights import Projection, decompressed
 
 _WIDEST = 4096
 _STEP = 64  # inputs; weights with one scale per channel are cut at multiples of this

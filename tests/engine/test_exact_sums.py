@@ -9,10 +9,10 @@ import pytest
 from pipeline.core import CORE
 from pipeline.device.balance import units_of
 from pipeline.device.cpu import cpu_profile
-from pipeline.graph.nodes import floats
 from pipeline.graph.rounding import rounding_model
 from pipeline.graph.spans import Kernel, SpanShape, span_model
 from pipeline.graph.spec import Layer, cache_tensors
+from pipeline.ir.nodes import floats
 from tests.engine.helpers import TOLERANCE, load, random_ids
 from tests.engine.invariance import check_every_position
 from tests.engine.variants import edited, nodes, rewire

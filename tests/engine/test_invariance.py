@@ -14,8 +14,8 @@ from numpy._core._multiarray_umath import __cpu_features__ as cpu_features
 
 from pipeline import StaticLLMPipeline
 from pipeline.device import block_attention, exactness
-from pipeline.graph.nodes import floats
 from pipeline.graph.spec import GraphForm
+from pipeline.ir.nodes import floats
 from tests.engine.helpers import SAMPLED, TOLERANCE, cold, load, outcome, random_ids, shapes_of
 from tests.engine.invariance import check_default_shapes, check_every_position
 from tests.engine.variants import asymmetric, edited, nodes, rewire

@@ -15,7 +15,7 @@ from pipeline import (
     StaticLLMPipeline,
 )
 from pipeline.decoding.options import Keywords, Options
-from pipeline.graph.nodes import floats
+from pipeline.ir.nodes import floats
 from tests.engine.helpers import CONTEXT, GREEDY, SAMPLED, cold, load, outcome, random_ids
 from tests.engine.variants import edited, nodes, rewire
 from tests.support.checkpoints import VOCABULARY_SIZE

@@ -10,7 +10,7 @@ import pytest
 from openvino.op.util import Variable, VariableInfo
 
 from pipeline import StaticLLMPipeline, UnsupportedModel
-from pipeline.graph.nodes import floats, parameter
+from pipeline.ir.nodes import floats, parameter
 from tests.engine.variants import edited, nodes, rewire, unlisted
 from tests.support.recipes import RECIPES
 

@@ -6,7 +6,7 @@ from unittest import mock
 import openvino as ov
 
 from pipeline.core import CORE
-from pipeline.graph.nodes import of_type
+from pipeline.ir.nodes import of_type
 from tests.support.models import tiny_model
 from tests.support.recipes import RECIPES, Recipe
 

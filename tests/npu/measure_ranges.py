@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 
 from pipeline import StaticLLMPipeline
-from pipeline.graph.nodes import consumers
+from pipeline.ir.nodes import consumers
 from tests.npu.emulator import emulated, unprotected
 
 CHAT = [

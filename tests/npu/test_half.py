@@ -10,7 +10,7 @@ import pytest
 from pipeline import NumericalError
 from pipeline.core import CORE
 from pipeline.device.executor import Call, Part
-from pipeline.graph.nodes import floats, of_type, redirect
+from pipeline.ir.nodes import floats, of_type, redirect
 from tests.npu.emulator import emulated, unprotected
 from tests.npu.helpers import random_ids
 from tests.support.reference import reference_logits

@@ -7,10 +7,23 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.graph.nodes import floats, of_type, reshape, source
-from pipeline.graph.spec import WeightFormat
+from pipeline.ir.nodes import floats, of_type, reshape, source
 
 _WIDTHS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f16": "fp16", "f32": "fp32"}
+
+
+@dataclass(frozen=True, order=True)
+class WeightFormat:
+    dtype: str  # "int4", "int8", "fp16", "fp32", or OpenVINO's name for any other
+    quantised: bool = False
+    symmetric: bool = True
+    group: int = 0  # the weights that share a scale; 0: all those of an output channel
+
+    def __str__(self) -> str:
+        if not self.quantised:
+            return self.dtype
+        grouping = f"in groups of {self.group}" if self.group else "per channel"
+        return f"{self.dtype} {'symmetric' if self.symmetric else 'asymmetric'} {grouping}"
 
 
 @dataclass(frozen=True)

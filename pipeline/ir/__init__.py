@@ -1,0 +1,1 @@
+"""Reading and editing any OpenVINO graph: its nodes, and its compressed weights."""

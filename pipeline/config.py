@@ -21,6 +21,7 @@ _CHOICES = {
     "device": _DEVICES,
     "kv": CACHE_TYPES,
     "speculate": (True, False),
+    "extend_context": (True, False),
     "self_check": (True, False, "again"),
 }
 _RANGES = {
@@ -48,6 +49,7 @@ class Config:
     self_check: SelfCheck = True
     spare_cache_mb: int | None = 0
     draft: Draft = None
+    extend_context: bool = False
 
     def __post_init__(self) -> None:
         check_environment()

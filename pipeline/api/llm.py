@@ -52,6 +52,7 @@ class StaticLLMPipeline:
         self_check: SelfCheck = True,
         spare_cache_mb: int = 0,
         draft: Draft = None,
+        extend_context: bool = False,
     ) -> None:
         config = Config(
             model=model,
@@ -67,6 +68,7 @@ class StaticLLMPipeline:
             self_check=self_check,
             spare_cache_mb=spare_cache_mb,
             draft=draft,
+            extend_context=extend_context,
         )
         self._store = store = Store(config.cache_dir)
         opened = open_model(config, store)

@@ -10,10 +10,13 @@ import numpy as np
 from pipeline.api import cache_file
 from pipeline.api.identity import Identity, difference
 from pipeline.device.kv_cache import LayerRows, Snapshot
+from pipeline.device.recurrent_state import Checkpoint, thin_out
 from pipeline.engine.loop import Engine
 from pipeline.errors import InvalidInput
 from pipeline.graph.static import Graphs
 from pipeline.reply import Message
+
+_SAVED_CHECKPOINTS = 4  # with the one at the end
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,14 @@ def save(
     tensors["tokens"] = np.array(cache.tokens, np.int32)
     for layer in cache.layers:
         tensors |= zip((tensor.name for tensor in layer.tensors), layer.arrays, strict=True)
-    metadata = {
-        "identity": json.dumps(identity),
-        "long_rope": json.dumps(cache.long_rope),
-    }
+    if cache.checkpoints:
+        thin_out(cache.checkpoints, _SAVED_CHECKPOINTS)
+        tensors["checkpoints"] = np.array(list(cache.checkpoints), np.int32)
+        for length, checkpoint in cache.checkpoints.items():
+            tensors |= {_state_name(length, n): state for n, state in enumerate(checkpoint)}
+    metadata = {"identity": json.dumps(identity), "long_rope": json.dumps(cache.rope_step > 0)}
+    if cache.rope_step > 1:
+        metadata["rope_step"] = str(cache.rope_step)
     cache_file.write(path, metadata, tensors)
 
 
@@ -48,15 +55,21 @@ def restore(path: str | Path, identity: Identity, engine: Engine) -> Restored:
         tokens = [int(token) for token in tensors["tokens"].tolist()]
         messages = json.loads(tensors["messages"].tobytes()) if "messages" in tensors else None
         reason = difference(json.loads(metadata["identity"]), identity)
-        long_rope = metadata["long_rope"] == "true"
+        rope_step = int(metadata.get("rope_step", metadata["long_rope"] == "true"))
     except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise cache_file.damaged(path) from error
     if reason is None and len(tokens) > limit:
         reason = f"it holds {len(tokens):,} tokens, and max_context is {limit:,}"
     if reason is None:
-        if (layers := _layers(engine.executor.graphs, tensors, len(tokens))) is None:
+        graphs = engine.executor.graphs
+        if (layers := _layers(graphs, tensors, len(tokens))) is None:
             raise cache_file.damaged(path)
-        engine.adopt(Snapshot(layers, tokens, long_rope))
+        snapshot = Snapshot(layers, tokens, rope_step)
+        if graphs.geometry.recurrences:
+            snapshot.checkpoints = _checkpoints(graphs, tensors)
+            if len(tokens) not in snapshot.checkpoints:
+                raise cache_file.damaged(path)
+        engine.adopt(snapshot)
     return Restored(tokens, messages, reason is None, reason)
 
 
@@ -73,6 +86,22 @@ def _layers(graphs: Graphs, saved: cache_file.Tensors, length: int) -> list[Laye
         arrays = [saved[tensor.name] for tensor in tensors]
         layers.append(LayerRows(tensors, layer.sliding_window, length - count, arrays))
     return layers if all(layer.resumes_at(length) for layer in layers) else None
+
+
+def _checkpoints(graphs: Graphs, saved: cache_file.Tensors) -> dict[int, Checkpoint]:
+    """Those that are whole."""
+    found: dict[int, Checkpoint] = {}
+    expected = [(each.state_shape, "float32") for each in graphs.geometry.recurrences]
+    for length in np.ravel(saved.get("checkpoints", [])).tolist():
+        names = (_state_name(length, index) for index in range(len(expected)))
+        states = [saved[name] for name in names if name in saved]
+        if [(state.shape, state.dtype.name) for state in states] == expected:
+            found[length] = states
+    return found
+
+
+def _state_name(length: int, recurrence: int) -> str:
+    return f"state.{length}.{recurrence}"
 
 
 def _encoded(messages: Sequence[Message]) -> np.ndarray:

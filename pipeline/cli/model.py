@@ -13,6 +13,7 @@ _CONSTRUCTOR_OPTIONS = (
     "device",
     "weights",
     "max_context",
+    "extend_context",
     "prefill_rows",
     "decode_rows",
     "speculate",
@@ -44,6 +45,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = add_source_arguments(parser)
     add("--device", default="auto", help="auto, NPU or CPU (default: %(default)s)")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
+    add("--extend-context", action="store_true", help="go beyond the model's trained length")
     add("--prefill-rows", type=int, metavar="N", help="tokens per prefill call")
     add("--decode-rows", type=int, metavar="N", help="tokens per decode call")
     add(

@@ -36,6 +36,7 @@ class Request:
     options: Options
     sampler: Sampler
     writer: Writer
+    end_ids: frozenset[int]  # those that end a turn
 
 
 class Requests:
@@ -86,7 +87,7 @@ class Requests:
             thinking=thinking,
             constraints=constraints,
         )
-        return Request(ids, options, sampler, writer)
+        return Request(ids, options, sampler, writer, tokenizer.end_ids)
 
     def _encode(self, prompt: Any, tools: list[Tool], template_args: TemplateArgs) -> list[int]:
         if _is_chat(prompt):

@@ -25,7 +25,7 @@ def key_units(
 
     def measure() -> list[np.ndarray]:
         # RoPE turns a large channel into its partner, and the slowest only far into a text.
-        positions = np.linspace(0, graphs.geometry.max_positions - 1, _TOKENS).astype(int)
+        positions = np.linspace(0, graphs.geometry.trained_positions - 1, _TOKENS).astype(int)
         layers = sample(np.arange(1, _TOKENS + 1), positions)
         return [units_of(query, key) for query, key in layers]
 

@@ -14,7 +14,7 @@ from pipeline.core import CORE
 from pipeline.device.kv_cache import BLOCK_SIZE, LayerCache, first_visible, visible
 from pipeline.device.shapes import cheapest_rows
 from pipeline.device.stages import infer
-from pipeline.graph.rounding import rounding_model
+from pipeline.graph.rounding import SCORE_UNIT, rounding_model
 from pipeline.graph.spans import LEAST_EXPONENT, Kernel, SpanShape, span_model
 from pipeline.graph.spec import GraphForm, Layer
 from pipeline.graph.static import Graphs
@@ -117,6 +117,20 @@ class Plan:
     calls: list[tuple[_Request, tuple[int, int, bool], ov.Tensor | None]]
     accumulator: np.ndarray
     total: np.ndarray | None  # None if the last call divides by it
+    exponent: np.ndarray
+
+
+class Sinks:
+    """Each head's slot without a value, which only adds to the sum of the weights."""
+
+    def __init__(self, scores: Sequence[float]) -> None:
+        powers = np.reshape(scores, (-1, 1, 1)) * SCORE_UNIT
+        self._exponents = np.ceil(powers)
+        self._fractions = np.exp2(powers - self._exponents).astype(np.float32)
+
+    def weights(self, exponent: np.ndarray) -> np.ndarray:
+        """Divided by two to the power of ``exponent``, which is exact."""
+        return np.ldexp(self._fractions, (self._exponents - exponent).astype(np.int32))
 
 
 class BlockAttention:
@@ -188,10 +202,12 @@ class BlockAttention:
                 rows,
                 blocks,
                 slots=part,
-                masked=slots.stop > start or slots.start < first_visible(last, window),
+                masked=slots.stop > start
+                or slots.start < first_visible(last, window)
+                or bool(self._layer.slopes),
                 # For wide calls these save too little to be worth more models.
                 continues=bool(shapes) or not narrow,
-                ends=narrow and block + blocks == end,
+                ends=narrow and block + blocks == end and not self._layer.has_sinks,
                 kernel=kernel,
             )
             block += blocks
@@ -213,17 +229,16 @@ class BlockAttention:
                 padded = np.minimum(np.arange(shape.rows), count - 1)
                 slots = block * BLOCK_SIZE + np.arange(shape.blocks * shape.slots)
                 seen = visible(positions[padded], slots, sliding_window, own[padded])
-                by_block = seen.reshape(shape.rows, -1, 1, shape.slots).transpose(1, 2, 0, 3)
-                scores = np.multiply(
-                    ~by_block, np.float32(self._graphs.form.masked_score), order="C"
-                )
-                mask = ov.Tensor(scores, shared_memory=True)
+                scores = ~seen * np.float32(self._graphs.form.masked_score)
+                if self._layer.slopes:
+                    scores -= np.maximum(positions[padded, None] - slots, 0)
+                by_block = scores.reshape(shape.rows, -1, 1, shape.slots).transpose(1, 2, 0, 3)
+                mask = ov.Tensor(np.ascontiguousarray(by_block), shared_memory=True)
             calls.append((request, (block % ring, shape.blocks, shape.kernel == "dot"), mask))
         workspace = self._workspace(shape.rows)
-        accumulator, total, _ = (array[:, :count] for array in workspace.state_after(len(calls)))
-        return Plan(
-            count, workspace.query[:, :count], calls, accumulator, None if shape.ends else total
-        )
+        accumulator, total, exponent = (a[:, :count] for a in workspace.state_after(len(calls)))
+        query = workspace.query[:, :count]
+        return Plan(count, query, calls, accumulator, None if shape.ends else total, exponent)
 
     def _request(self, shape: SpanShape, index: int) -> _Request:
         """Calls share a request unless they differ in the states that they use."""
@@ -290,7 +305,9 @@ def _state_after(calls: int) -> int:
     return 1 + calls % 2 if calls else 0
 
 
-def attend(plan: Plan, cache: LayerCache, query: np.ndarray, out: np.ndarray) -> None:
+def attend(
+    plan: Plan, cache: LayerCache, query: np.ndarray, out: np.ndarray, sinks: Sinks | None = None
+) -> None:
     """``query`` and ``out`` are ``[heads, plan.count, size]``."""
     plan.query[...] = query
     for request, run, mask in plan.calls:
@@ -298,4 +315,5 @@ def attend(plan: Plan, cache: LayerCache, query: np.ndarray, out: np.ndarray) ->
     if plan.total is None:
         out[...] = plan.accumulator
     else:
-        np.multiply(plan.accumulator, 1 / plan.total, out=out)
+        total = plan.total + sinks.weights(plan.exponent) if sinks else plan.total
+        np.multiply(plan.accumulator, 1 / total, out=out)

@@ -31,7 +31,7 @@ def bring_up(
     config: Config, store: Store, files: ModelFiles, profile: Profile
 ) -> tuple[Executor, Verdict | None]:
     """Returns an executor with every shape in memory, or raises ``DeviceUnavailable``."""
-    graphs = Graphs.of(files, profile.form, config.kv, store)
+    graphs = Graphs.of(files, profile.form, config.kv, store, config.extend_context)
     _check_weights(files, graphs, profile)
     # What is free now changes from run to run, and other shapes would mean another compile.
     total = Memory.now().total

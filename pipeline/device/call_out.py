@@ -1,4 +1,4 @@
-"""The CPU's executor: stages that hold the weights once, and call out for attention."""
+"""The CPU's executor: stages that hold the weights once, and call out for each mixer."""
 
 import math
 import os
@@ -15,13 +15,14 @@ import openvino as ov
 
 from pipeline.config import Config
 from pipeline.device.balance import Sample, key_units
-from pipeline.device.block_attention import BlockAttention, Plan, Rounding, attend
+from pipeline.device.block_attention import BlockAttention, Plan, Rounding, Sinks, attend
 from pipeline.device.callbacks import Callbacks
 from pipeline.device.exactness import TRIAL_ROWS, exact_shapes
 from pipeline.device.executor import Call, Executor, explaining, fill_rows
 from pipeline.device.kv_cache import BLOCK_SIZE, KVCache, num_blocks
 from pipeline.device.memory import Memory, release_heap
 from pipeline.device.profile import Profile
+from pipeline.device.scans import Scans
 from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Attend, Buffers, Stage
 from pipeline.errors import NumericalError
@@ -40,7 +41,7 @@ _Plans = dict[tuple[BlockAttention, int, int], list[Plan]]  # for a range of one
 
 def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profile) -> Executor:
     weights = MappedFile(files.weights)  # first, so that no later change to the file goes unseen
-    graphs = Graphs.of(files, profile.form, config.kv, store)
+    graphs = Graphs.of(files, profile.form, config.kv, store, config.extend_context)
     shapes = choose_shapes(graphs, profile, config, Memory.now())
     shapes, projections = exact_shapes(files.name, graphs, weights, profile, shapes, store)
     units = partial(key_units, files.name, graphs, projections, store=store)
@@ -48,7 +49,7 @@ def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profi
 
 
 class CallOutExecutor(Executor):
-    """The layers run in a few stages. What follows the last attention runs only for logits."""
+    """The layers run in a few stages. What follows the last mixer runs only for logits."""
 
     def __init__(
         self,
@@ -65,13 +66,14 @@ class CallOutExecutor(Executor):
         self._key_units: list[ov.Tensor] = []
         self.weights = weights
         layers, most_rows = graphs.geometry.layers, shapes.rows[-1]
+        self._mixers = mixers = graphs.geometry.mixers
         size = graphs.geometry.weight_bytes
         count = math.ceil(
             max(size / _LARGEST_STAGE, min(size / _SMALLEST_STAGE, _COMPILING_AT_ONCE))
         )
-        edges = sorted({len(layers) * number // count for number in range(count + 1)})
+        edges = sorted({len(mixers) * number // count for number in range(count + 1)})
         self._layer_runs = [range(*edge) for edge in pairwise(edges)]
-        self._last_segment = segment_name(len(layers))
+        self._last_segment = segment_name(len(mixers))
         self._last_inputs = [name for name in graphs.segment_inputs[-1] if name != LENGTH]
         # By their layers, or by the name of their graph.
         self._stages: dict[range | str, Stage] = {}
@@ -89,6 +91,8 @@ class CallOutExecutor(Executor):
             for index in last.values()
         }
         self._attention = [self._shared[last[layer]] for layer in layers]
+        self._sinks = [Sinks(mixer.sinks) if mixer.sinks else None for mixer in mixers]
+        self._scans = Scans(graphs, properties)
         self._loaded = False
         self._slots: list[int] = []  # of each row of the last call
         self._at_call_out: Attend | None = None
@@ -97,6 +101,8 @@ class CallOutExecutor(Executor):
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
         self._load_stages(wanted)
+        if wanted():
+            self._scans.load()
         room = self.shapes.max_context - start
         for index, (attention, _) in self._shared.items():
             window, shapes = self.graphs.geometry.layers[index].sliding_window, self.shapes
@@ -114,8 +120,9 @@ class CallOutExecutor(Executor):
         arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
         self._slots = [len(p.cache.tokens) + n for p in call.parts for n in range(len(p.token_ids))]
         self._final[:count], self.attention_seconds = 0, [0.0] * len(call.parts)
+        self._scans.begin(call)
         with self._calling():
-            self._run_layers(call.rows, partial(self._attend, call, {}))
+            self._run_layers(call.rows, partial(self._mix, call, {}))
             # Rounding to 8 bits can keep a NaN from the logits, but not from the residual stream.
             if not all(math.isfinite(arrays[name][:count].sum()) for name in self._last_inputs):
                 # These rows are not committed, but would spread the NaN to any that follow.
@@ -141,10 +148,13 @@ class CallOutExecutor(Executor):
         if token_ids and (slot := self._slots[row]) != len(cache.tokens):
             for layer in cache.layers:
                 layer.move(slot, len(cache.tokens))
+        if token_ids and cache.recurrent:
+            with self._calling():
+                self._scans.commit(cache, row, len(token_ids))
         cache.tokens += token_ids
 
     def tap(self, layers: Sequence[int]) -> None:
-        """Before the first call. The number of layers stands for the final hidden state."""
+        """Before the first call. The number of mixers stands for the final hidden state."""
         self.taps = tuple(layers)
 
     def features(self, rows: slice) -> np.ndarray:
@@ -153,7 +163,8 @@ class CallOutExecutor(Executor):
 
     @property
     def arithmetic(self) -> str:
-        return digest([self._projections, *(each.arithmetic for each, _ in self._shared.values())])
+        attentions = (each.arithmetic for each, _ in self._shared.values())
+        return digest([self._projections, *attentions, *self._scans.arithmetic()])
 
     def _head_is_exact(self, wide: int) -> bool:
         """Tried when it is first needed, so that no first token waits for it."""
@@ -200,13 +211,14 @@ class CallOutExecutor(Executor):
         self._at_call_out(index, inputs, output)
 
     def _sample(self, tokens: np.ndarray, positions: np.ndarray) -> list[list[np.ndarray]]:
-        """Each layer's queries and keys, with attention left out."""
+        """Each layer's queries and keys, with the mixers left out."""
         rows = min(self.shapes.rows, key=lambda rows: abs(math.log(rows / len(tokens))))
         found: list[tuple[list[np.ndarray], ...]] = [([], []) for _ in self._attention]
 
         def record(index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
-            for port, chunks in enumerate(found[index]):
-                chunks.append(inputs[port].data[0].copy())
+            if (mixer := self._mixers[index]).writes and not mixer.is_recurrent:
+                for port, chunks in enumerate(found[mixer.index]):
+                    chunks.append(inputs[port].data[0].copy())
             output.data[...] = 0
 
         self._buffers.arrays[LENGTH][0] = 1
@@ -217,23 +229,38 @@ class CallOutExecutor(Executor):
                 self._run_layers(rows, record)
         return [[np.hstack(chunks)[:, : len(tokens)] for chunks in layer] for layer in found]
 
+    def _mix(
+        self, call: Call, plans: _Plans, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
+    ) -> None:
+        if not (mixer := self._mixers[index]).is_recurrent:
+            return self._attend(call, plans, index, inputs, output)
+        given, out = inputs[0].data[0, 0], output.data[0]
+        out[call.spans[-1].stop :] = 0
+        for number, (part, span) in enumerate(zip(call.parts, call.spans, strict=True)):
+            began = time.perf_counter()
+            self._scans.run(mixer.index, part, given[span], out[span])
+            self.attention_seconds[number] += time.perf_counter() - began
+        return None
+
     def _attend(
         self, call: Call, plans: _Plans, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
     ) -> None:
-        attention, roundings = self._attention[index]
+        mixer = self._mixers[index]
+        attention, roundings = self._attention[mixer.index]
         rounding = roundings[call.rows]
-        rounding.run(inputs, self._key_units[index])
+        rounding.run(inputs, self._key_units[mixer.index])
         query = rounding.query[0]  # [heads, rows, size]
         attended = output.data.reshape(call.rows, len(query), -1)
         # No later layer reads the last one's result, so only rows with logits need it.
-        is_last = index == len(self._attention) - 1
+        is_last = index == len(self._mixers) - 1
         if (unused := 0 if is_last else call.spans[-1].stop) < call.rows:
             attended[unused:] = 0
         out = attended.swapaxes(0, 1)
         for number, (part, span) in enumerate(zip(call.parts, call.spans, strict=True)):
             began = time.perf_counter()
-            layer, start = part.cache.layers[index], len(part.cache.tokens)
-            layer.write(rounding.new_rows, span.start, start, span.stop - span.start)
+            layer, start = part.cache.layers[mixer.index], len(part.cache.tokens)
+            if mixer.writes:
+                layer.write(rounding.new_rows, span.start, start, span.stop - span.start)
             row = span.stop - part.num_logits if is_last else span.start
             if (key := (attention, row, span.stop)) not in plans:
                 skipped = row - span.start
@@ -242,7 +269,7 @@ class CallOutExecutor(Executor):
                 )
             for plan in plans[key]:
                 rows = slice(row, row := row + plan.count)
-                attend(plan, layer, query[:, rows], out[:, rows])
+                attend(plan, layer, query[:, rows], out[:, rows], self._sinks[index])
             self.attention_seconds[number] += time.perf_counter() - began
 
     @contextmanager

@@ -66,9 +66,7 @@ def cpu_profile(overrides: Properties) -> Profile:
         formats = geometry.weight_formats
         kinds = {SYMMETRIC_INT8 if each.dtype == "int8" else each for each in formats}
         found = _INT8_ROWS if kinds == {SYMMETRIC_INT8} else _OTHER_ROWS
-        found = _VNNI_ROWS if all(map(form.has_vnni, kinds)) else found
-        # What experts compute for a row depends on the others, and a spare one may be anybody's.
-        return replace(found, head=(1,)) if geometry.has_experts else found
+        return _VNNI_ROWS if all(map(form.has_vnni, kinds)) else found
 
     return Profile(
         device="CPU",

@@ -51,13 +51,8 @@ def _nearest_exact(
     results: dict[int, str] = {}
     while untried := sorted({*chosen, _REFERENCE_ROWS} - results.keys()):
         results |= _results(graphs, weights, profile, untried)
-        # Experts take their tokens in groups, so that no two row counts need agree.
-        if not graphs.geometry.has_experts:
-            expected = results[_REFERENCE_ROWS]
-            chosen = [
-                rows if results.get(rows, expected) == expected else _closer(rows)
-                for rows in chosen
-            ]
+        expected = results[_REFERENCE_ROWS]
+        chosen = [n if results.get(n, expected) == expected else _closer(n) for n in chosen]
     return chosen, results[_REFERENCE_ROWS]
 
 
@@ -75,27 +70,30 @@ def _results(
     """For each row count, a digest of what each kind of layer makes of the same rows."""
     seen: dict[int, list[object]] = {rows: [] for rows in row_counts}
     properties = profile.properties("decode", graphs.geometry)
-    layers = graphs.geometry.layers
-    # The last segment is tried with the head. Each other one leads to a layer's attention.
-    kinds = {*graphs.distinct_segments, *map(layers.index, layers)} - {len(layers)}
+    mixers = graphs.geometry.mixers
+    layers = [None if m.is_recurrent else graphs.geometry.layers[m.index] for m in mixers]
+    # The last segment is tried with the head. Each other one leads to a mixer.
+    kinds = {*graphs.distinct_segments, *map(layers.index, layers)} - {len(mixers)}
     for index in sorted(kinds):
+        mixer = mixers[index]
+        by_head = [] if mixer.is_recurrent else call_out_names(index, mixer)
         stage, buffers = Stage(graphs, weights), Buffers(max(row_counts))
         model = stage.read(segment_name(index))
         inputs = sorted(node.get_friendly_name() for node in model.get_parameters())
-        carried = {node.get_friendly_name() for node in model.get_results()}
-        carried -= set(call_out_names(index))
+        by_row = {node.get_friendly_name() for node in model.get_results()} - set(by_head)
         with explaining("The CPU cannot compile the model"):
             stage.compile(model, row_counts, properties, buffers)
         for rows in row_counts:
-            rounding, found = Rounding(graphs, index, rows, properties), set()
+            rounding = Rounding(graphs, mixer.index, rows, properties) if by_head else None
+            found = set()
             for first in range(0, TRIAL_ROWS, rows):
                 numbers = (first + np.arange(rows)) % TRIAL_ROWS
                 for name in inputs:
                     array = buffers.arrays[name]
                     array[:rows] = _trial_rows(array)[numbers]
                 stage.run(rows)
-                outputs = [buffers.arrays[name][:rows] for name in sorted(carried)]
-                outputs += _rounded(rounding, buffers, index, rows)
+                outputs = [buffers.arrays[name][:rows] for name in sorted(by_row)]
+                outputs += _rounded(rounding, buffers, by_head, rows) if rounding else []
                 for number, *parts in zip(numbers.tolist(), *outputs, strict=True):
                     bits = b"".join(part.tobytes() for part in parts)
                     found.add((number, hashlib.sha256(bits).hexdigest()))
@@ -103,11 +101,11 @@ def _results(
     return {rows: digest(found) for rows, found in seen.items()}
 
 
-def _rounded(rounding: Rounding, buffers: Buffers, index: int, rows: int) -> list[np.ndarray]:
+def _rounded(rounding: Rounding, buffers: Buffers, names: list[str], rows: int) -> list[np.ndarray]:
     """A call-out's inputs before and after their rounding, by row."""
     *shapes, units_shape = rounding.input_shapes
-    names = zip(call_out_names(index), shapes, strict=True)
-    given = [buffers.arrays[name][:rows].reshape(shape) for name, shape in names]
+    pairs = zip(names, shapes, strict=True)
+    given = [buffers.arrays[name][:rows].reshape(shape) for name, shape in pairs]
     units = np.resize(np.array([1, 4, 0.5], np.float32), units_shape)
     rounding.run([ov.Tensor(array) for array in given], ov.Tensor(units))
     return [array[0].swapaxes(0, 1) for array in (*given, rounding.query, *rounding.new_rows)]

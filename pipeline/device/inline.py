@@ -152,7 +152,7 @@ class Body(_Request):
         fill_rows(self._tokens, self._positions, call)
         self._length[0] = call.length
         for table, values in self._tables:
-            values[:] = table.at(self._positions, self._geometry.is_long(call.length))
+            values[:] = table.at(self._positions, self._geometry.rope_step(call.length))
         count = call.spans[-1].stop
         for size, mask in self._masks.items():
             mask.fill(self._masked_score)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -11,6 +11,13 @@ import openvino as ov
 
 import kvcopy
 from pipeline.device.profile import Allocator
+from pipeline.device.recurrent_state import (
+    MOST_CHECKPOINTS,
+    SLOTS,
+    Checkpoint,
+    RecurrentState,
+    thin_out,
+)
 from pipeline.graph.spec import CacheTensor
 from pipeline.graph.static import Graphs
 
@@ -206,13 +213,20 @@ class State:
 
     layers: Sequence[LayerState]
     tokens: list[int]
-    long_rope: bool = False  # the keys were rotated for a sequence past the model's RoPE switch
+    rope_step: int = 0  # the keys were rotated for a sequence past so many RoPE switches
     prompt_length: int = 0  # the tokens after these are a reply
+    checkpoints: dict[int, Checkpoint] | None = None  # by length, if the model has recurrent state
 
-    def reusable(self, tokens: list[int], long_rope: bool) -> int:
+    def reusable(self, tokens: list[int], rope_step: int) -> int:
         """How many leading ``tokens`` need not be computed again."""
-        length = shared_length(self.tokens, tokens) if long_rope == self.long_rope else 0
+        length = shared_length(self.tokens, tokens) if rope_step == self.rope_step else 0
+        if self.checkpoints is not None and length < len(self.tokens):
+            length = max((each for each in self.checkpoints if each <= length), default=0)
         return length if all(layer.resumes_at(length) for layer in self.layers) else 0
+
+    def state_at(self, length: int) -> Checkpoint | None:
+        """The recurrent state, at a length that ``reusable`` has returned."""
+        return (self.checkpoints or {}).get(length)
 
     def bytes_of(self, start: int, stop: int) -> int:
         """The size of the rows that are held for these positions."""
@@ -224,12 +238,13 @@ class State:
 
     @property
     def size(self) -> int:
-        return self.bytes_of(0, len(self.tokens))
+        states = (self.checkpoints or {}).values()
+        return self.bytes_of(0, len(self.tokens)) + sum(a.nbytes for each in states for a in each)
 
 
 @dataclass(eq=False)
 class Snapshot(State):
-    """A state that is set aside or saved, with no unused slots."""
+    """A state that is set aside or saved, with no unused slots. Its end is a checkpoint."""
 
     layers: Sequence[LayerRows]
 
@@ -241,6 +256,7 @@ class KVCache(State):
     layers: Sequence[LayerCache]
     slots: int = 0
     widest_window: int = 0  # that it has been used for, and so has the memory of
+    recurrent: RecurrentState | None = None
 
     @classmethod
     def empty(cls, graphs: Graphs, slots: int, rows: int, allocate: Allocator) -> KVCache:
@@ -251,29 +267,60 @@ class KVCache(State):
             blocks = num_blocks(layer.sliding_window, slots, block_size, rows)
             arrays = [allocate(t.shape(block_size, blocks), t.dtype) for t in tensors]
             layers.append(LayerCache(tensors, layer.sliding_window, arrays))
-        return cls(layers, [], slots=slots)
+        if not (recurrences := graphs.geometry.recurrences):
+            return cls(layers, [], slots=slots)
+        recurrent = RecurrentState(recurrences, allocate)
+        return cls(layers, [], checkpoints={}, slots=slots, recurrent=recurrent)
+
+    def state_at(self, length: int) -> Checkpoint | None:
+        if self.recurrent and length == len(self.tokens):
+            return self.recurrent.views()
+        return super().state_at(length)
+
+    def want_checkpoints(self, lengths: Iterable[int]) -> None:
+        """At these lengths, as they are reached."""
+        if self.recurrent and self.checkpoints is not None:
+            self.recurrent.wanted.update(lengths)
+            if (length := len(self.tokens)) in self.recurrent.wanted - self.checkpoints.keys():
+                self.checkpoints[length] = self.recurrent.copy()
+                thin_out(self.checkpoints)
 
     def truncate(self, length: int) -> None:
         """``length`` is 0, or one that ``reusable`` has returned."""
+        self._take_state(self, length)
         del self.tokens[length:]
         for layer in self.layers:
             layer.first = min(layer.first, length)
 
     def clear(self) -> None:
-        self.tokens, self.long_rope = [], False
+        self._take_state(self, 0)
+        self.tokens, self.rope_step = [], 0
         for layer in self.layers:
             layer.clear()
 
     def snapshot(self) -> Snapshot:
-        layers = [layer.read(len(self.tokens)) for layer in self.layers]
-        return Snapshot(layers, list(self.tokens), self.long_rope, self.prompt_length)
+        length = len(self.tokens)
+        layers = [layer.read(length) for layer in self.layers]
+        snapshot = Snapshot(layers, list(self.tokens), self.rope_step, self.prompt_length)
+        if self.recurrent and self.checkpoints is not None:
+            snapshot.checkpoints = self.checkpoints | {length: self.recurrent.copy()}
+        return snapshot
 
     def load(self, source: State, length: int) -> None:
         """Replaces the content with the first ``length`` tokens of ``source``."""
-        self.tokens, self.long_rope = [], source.long_rope
+        self.truncate(0)
+        self.rope_step = source.rope_step
         for layer, rows in zip(self.layers, source.layers, strict=True):
             layer.load(rows, length)
+        self._take_state(source, length)
         self.tokens = source.tokens[:length]
+
+    def _take_state(self, source: State, length: int) -> None:
+        if self.recurrent and source.checkpoints is not None:
+            if source is not self or length < len(self.tokens):
+                self.recurrent.restore(source.state_at(length))
+            self.recurrent.wanted = set()
+            self.checkpoints = {n: each for n, each in source.checkpoints.items() if n <= length}
 
 
 def unscaled_values(rows: dict[str, np.ndarray], dtype: np.dtype) -> np.ndarray:
@@ -302,7 +349,8 @@ def visible(
 def cache_bytes(graphs: Graphs, slots: int, rows: int) -> int:
     """The size of a full cache, as ``KVCache.empty`` would make it."""
     block_size = _block_size(graphs, slots)
-    return block_size * sum(
+    states = (SLOTS + MOST_CHECKPOINTS) * graphs.geometry.state_bytes
+    return states + block_size * sum(
         num_blocks(layer.sliding_window, slots, block_size, rows) * bytes_per_token
         for layer, bytes_per_token in zip(graphs.geometry.layers, graphs.layer_bytes, strict=True)
     )

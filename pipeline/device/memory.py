@@ -73,10 +73,13 @@ def context_limit(
     if wanted is None:
         budget = memory.for_caches(graphs)
         fitting = [window for window in profile.windows if needed(window) <= budget]
-        return min(geometry.max_positions, max(fitting, default=profile.windows[0]) // 256 * 256)
+        usual = min(geometry.max_positions, 2 * geometry.trained_positions)
+        return min(usual, max(fitting, default=profile.windows[0]) // 256 * 256)
     if wanted > geometry.max_positions:
+        is_extended = geometry.max_positions > geometry.trained_positions
         raise InvalidInput(
             f"max_context is {wanted:,}, but this model takes at most {geometry.max_positions:,}."
+            + ("" if is_extended else " If it uses RoPE, extend_context allows more.")
         )
     if cache(wanted) > memory.total:
         raise InvalidInput(

@@ -11,7 +11,7 @@ from pipeline.device.kv_cache import KVCache, shared_length
 @dataclass
 class _Placed:
     tokens: list[int]
-    long_rope: bool
+    rope_step: int
     slots: np.ndarray  # of each of those tokens
 
 
@@ -35,12 +35,12 @@ class SharedWindow:
             for own, shared in zip(cache.layers, self.cache.layers, strict=True):
                 shared.place(own.read(stop, start), stop, self._used)
             slots = np.concatenate([slots, np.arange(first_slot, self._used)])
-            self._placed[cache] = _Placed(list(cache.tokens), cache.long_rope, slots)
+            self._placed[cache] = _Placed(list(cache.tokens), cache.rope_step, slots)
         return [self._placed[cache].slots for cache in caches]
 
     def _slots_held(self, cache: KVCache) -> np.ndarray:
         placed = self._placed.get(cache)
-        if placed is None or placed.long_rope != cache.long_rope:
+        if placed is None or placed.rope_step != cache.rope_step:
             return np.arange(0)
         # One that has been cut back may need rows that a sliding window had dropped.
         went_on = shared_length(placed.tokens, cache.tokens) == len(placed.tokens)

@@ -1,4 +1,4 @@
-"""Compiles runs of segments for the CPU, each with a call-out where a layer's attention goes."""
+"""Compiles runs of segments for the CPU, each with a call-out where a mixer goes."""
 
 import math
 import weakref
@@ -12,17 +12,17 @@ from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.graph.mapped import MappedFile
 from pipeline.graph.segments import ENABLED, pin_rows, port_name_parts, side_by_side
-from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, attended_name, call_out_names, tap_name
+from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, call_out_names, mixed_name, tap_name
 from pipeline.graph.static import Graphs, segment_name
 from pipeline.ir.nodes import model_of, result
 
-# Takes a layer's index, the call-out's inputs (query, key and value) and its output.
+# Takes a segment's index, the inputs of the call-out after it, and that call-out's output.
 Attend = Callable[[int, Sequence[ov.Tensor], ov.Tensor], None]
 
 _infer = ov._pyopenvino.InferRequest.infer  # without the wrapper, which looks into every input
 
 
-def infer(request: ov.InferRequest, inputs: dict[int, ov.Tensor]) -> None:
+def infer(request: ov.InferRequest, inputs: dict[int, ov.Tensor] | dict[str, ov.Tensor]) -> None:
     """Runs on this thread, so that a call-out needs no other to wake up."""
     _infer(request, inputs, True, False)
 
@@ -42,12 +42,12 @@ class Buffers:
 
 
 class CallOut(ov.Op):
-    """A layer's attention, as an operation that the plugin hands back to Python."""
+    """A mixer, as an operation that the plugin hands back to Python."""
 
     def __init__(
-        self, inputs: list[ov.Output], layer: int, width: int, stage: weakref.ref[Stage]
+        self, inputs: list[ov.Output], segment: int, width: int, stage: weakref.ref[Stage]
     ) -> None:
-        self._layer, self._width, self._stage = layer, width, stage
+        self._segment, self._width, self._stage = segment, width, stage
         super().__init__(self, inputs)
         self._owner.call_outs.append(self)
 
@@ -62,13 +62,13 @@ class CallOut(ov.Op):
         self.set_output_type(0, ov.Type.f32, ov.PartialShape([1, rows, self._width]))
 
     def clone_with_new_inputs(self, inputs: list[ov.Output]) -> CallOut:
-        return CallOut(list(inputs), self._layer, self._width, self._stage)
+        return CallOut(list(inputs), self._segment, self._width, self._stage)
 
     def has_evaluate(self) -> bool:
         return True
 
     def evaluate(self, outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor]) -> bool:
-        self._owner.attend(self._layer, inputs, outputs[0])
+        self._owner.attend(self._segment, inputs, outputs[0])
         return True
 
 
@@ -92,30 +92,28 @@ class Stage:
         return model
 
     def join(self, indices: range, taps: Sequence[int]) -> ov.Model:
-        """These segments, each followed by its layer's attention."""
+        """These segments, each followed by its mixer."""
         values: dict[str, ov.Output] = {}
         tapped = []
         segments = [self.read(segment_name(index)) for index in indices]
         given: dict[str, ov.Node] = {}
         for index, segment in zip(indices, segments, strict=True):
-            residual = _residual(segment, index) if index in taps else None
+            mixer = self._graphs.geometry.mixers[index]
+            names = call_out_names(index, mixer)
+            residual = _residual(segment, names) if index in taps else None
             for node in segment.get_parameters():
                 name = node.get_friendly_name()
                 if name in values or given.setdefault(name, node) is not node:
                     node.output(0).replace(values.get(name) or given[name].output(0))
             made = {node.get_friendly_name(): node.input_value(0) for node in segment.get_results()}
             values |= made
-            names = call_out_names(index)
             if residual:
                 name, width = residual
                 missing = np.array([0, 0, self._graphs.geometry.hidden_size - width])
                 padded = ops.pad(made[name], 0 * missing, missing, "constant")
                 tapped.append(result(tap_name(index), padded))
-            layer = self._graphs.geometry.layers[index]
-            inputs, width = [values.pop(name) for name in names], layer.heads * layer.value_size
-            values[attended_name(index)] = CallOut(inputs, index, width, weakref.ref(self)).output(
-                0
-            )
+            inputs, width = list(map(values.pop, names)), self._graphs.geometry.mixed_width(mixer)
+            values[mixed_name(index)] = CallOut(inputs, index, width, weakref.ref(self)).output(0)
         needed = {name for names in self._graphs.segment_inputs[indices.stop :] for name in names}
         passed_on = [result(name, values[name]) for name in values if name in needed]
         return model_of([*passed_on, *tapped], "stage")
@@ -147,10 +145,10 @@ class Stage:
         infer(self._request, {})
 
 
-def _residual(segment: ov.Model, index: int) -> tuple[str, int]:
-    """The name and width of the widest value that goes round the layer's attention."""
+def _residual(segment: ov.Model, called_out: list[str]) -> tuple[str, int]:
+    """The name and width of the widest value that goes round the segment's mixer."""
     results = pin_rows(segment.clone(), 1).get_results()
-    carried = (node for node in results if node.friendly_name not in call_out_names(index))
+    carried = (node for node in results if node.friendly_name not in called_out)
     width, name = max((node.shape[2], node.friendly_name) for node in carried)
     return name, width
 

@@ -98,7 +98,7 @@ class Choice:
         draft = obtain(name, weights=None, int4_groups=self._cpu.int4_groups, store=self.store)
         if not eagle3.is_eagle3(draft.config):
             return self._draft_model(draft)
-        head = eagle3.read(draft, len(self.executor.graphs.geometry.layers))
+        head = eagle3.read(draft, len(self.executor.graphs.geometry.mixers))
         if not _fits(head.shape, self._tables):
             raise self._mismatch(name, "its hidden size or its vocabulary is another model's")
         self._tables.input_rows(np.array([0]))  # now, if they cannot be read
@@ -175,7 +175,7 @@ def best_head(store: Store, tables: Tables) -> Path | None:
 
 def _fits(shape: HeadShape, tables: Tables) -> bool:
     geometry = tables.geometry
-    same = (shape.hidden_size, shape.layers) == (geometry.hidden_size, len(geometry.layers))
+    same = (shape.hidden_size, shape.layers) == (geometry.hidden_size, len(geometry.mixers))
     return same and shape.vocabulary == tables.vocabulary
 
 

@@ -29,7 +29,7 @@ class DraftModel(Predictor):
     def __init__(self, files: ModelFiles, target: Executor, cpu: Profile, store: Store) -> None:
         geometry = Graphs.of(files, cpu.form, "fp16", store).geometry
         rows = replace(cpu.rows(geometry), drafting_prefill=(4, 32), head=(1,))
-        context = min(_CONTEXT, geometry.max_positions, geometry.rope_switch or _CONTEXT)
+        context = min(_CONTEXT, geometry.max_positions, *geometry.rope_switches)
         config = Config(files.folder, "CPU", max_context=context)
         self._executor = cpu_executor(config, store, files, replace(cpu, rows=lambda _: rows))
         self._is_loaded = False
@@ -55,12 +55,13 @@ class _Chain(Chain):
         if len(token_ids) - self._skipped > self._context * (1 - _ROOM_FOR_DRAFTS):
             self._skipped = len(token_ids) - self._context // 4
         tokens = token_ids[:1] + token_ids[1 + self._skipped :]
-        self._cache.truncate(self._cache.reusable(tokens[:-1], long_rope=False))
+        self._cache.truncate(self._cache.reusable(tokens[:-1], rope_step=0))
+        self._cache.want_checkpoints([len(tokens)])
         return self._run(tokens[len(self._cache.tokens) :])
 
     def next(self, token: int) -> np.ndarray:
         if len(self._cache.tokens) == self._context:
-            self._cache.truncate(self._context - 1)
+            self._cache.truncate(self._cache.reusable(self._cache.tokens[:-1], rope_step=0))
         return self._run([token])
 
     def cut_back(self, length: int) -> None:

@@ -14,8 +14,8 @@ _WORTH_WAITING = 8  # tokens that another sequence is about to compute
 class Admission:
     """A sequence that is set aside loses only its cache, which it computes again."""
 
-    def __init__(self, caches: CachePool, is_long: Callable[[int], bool]) -> None:
-        self._caches, self._is_long = caches, is_long
+    def __init__(self, caches: CachePool, rope_step: Callable[[int], int]) -> None:
+        self._caches, self._rope_step = caches, rope_step
         self._arriving: deque[Sequence] = deque()
         self._sequences: dict[Sequence, None] = {}  # the one that was served longest ago first
         self._arrivals = count()
@@ -39,7 +39,7 @@ class Admission:
         )
         for sequence in by_age:
             length = len(sequence.token_ids)
-            if sequence.cache and sequence.cache.long_rope != self._is_long(length):
+            if sequence.cache and sequence.cache.rope_step != self._rope_step(length):
                 self._set_aside(sequence)
             if sequence.cache is None and self._follows_another(sequence, by_age):
                 continue
@@ -84,8 +84,8 @@ class Admission:
             sequence.fail(error)
 
     def _follows_another(self, sequence: Sequence, others: list[Sequence]) -> bool:
-        tokens, long_rope = sequence.token_ids[:-1], self._is_long(len(sequence.token_ids))
-        leaders = [o for o in others if o.cache and o.prefills and o.cache.long_rope == long_rope]
+        tokens, rope_step = sequence.token_ids[:-1], self._rope_step(len(sequence.token_ids))
+        leaders = [o for o in others if o.cache and o.prefills and o.cache.rope_step == rope_step]
         shares = [(shared_length(tokens, other.token_ids), other) for other in leaders]
         coming = [(shared, other) for shared, other in shares if shared > other.num_computed]
         shared, leader = max(coming, key=lambda pair: pair[0], default=(0, None))
@@ -95,6 +95,7 @@ class Admission:
         )
         if leader and sequence.follows:  # it is now as urgent as the one that waits for it
             leader.urgency = min(leader.urgency, len(sequence.token_ids))
+            leader.held_cache.want_checkpoints([shared])
         return sequence.follows
 
     def _release_finished(self) -> None:

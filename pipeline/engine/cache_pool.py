@@ -3,7 +3,7 @@
 from functools import cache as memoised
 
 from pipeline.device.executor import Executor
-from pipeline.device.kv_cache import KVCache, Snapshot, State, cache_bytes
+from pipeline.device.kv_cache import KVCache, Snapshot, State, cache_bytes, shared_length
 from pipeline.engine.copies import record_copy
 from pipeline.engine.prefix_cache import PrefixCache
 
@@ -16,7 +16,7 @@ class CachePool:
 
     def __init__(self, executor: Executor, spare_cache_bytes: int) -> None:
         self._executor, self._shapes = executor, executor.shapes
-        self._is_long = executor.graphs.geometry.is_long
+        self._rope_step = executor.graphs.geometry.rope_step
         self._kept = PrefixCache(spare_cache_bytes)
         self._busy: list[KVCache] = []
         self._idle: list[KVCache] = []  # least recently used first
@@ -51,13 +51,15 @@ class CachePool:
 
     def acquire(self, tokens: list[int], most: int) -> KVCache:
         """A cache for a sequence, with the rows of up to ``most`` of its leading tokens."""
-        wanted, long_rope = tokens[:most], self._is_long(len(tokens))
+        wanted, rope_step = tokens[:most], self._rope_step(len(tokens))
         source, found = self._best(tokens, most)
-        cache = max(self._idle, key=lambda idle: idle.reusable(wanted, long_rope), default=None)
+        # Where this sequence parts from another, a third may well do so too.
+        parting = max((shared_length(wanted, each.tokens) for each in self._states), default=0)
+        cache = max(self._idle, key=lambda idle: idle.reusable(wanted, rope_step), default=None)
         if cache is None:
             cache, count = self._new(len(tokens)), 0
         else:
-            count = cache.reusable(wanted, long_rope)
+            count = cache.reusable(wanted, rope_step)
             self._idle.remove(cache)
             self._kept.keep(cache, surviving=count, room=self._spare_bytes - self._memory(cache))
         self._busy.append(cache)
@@ -69,7 +71,8 @@ class CachePool:
                 raise
         else:
             cache.truncate(count)
-            cache.long_rope = long_rope
+            cache.rope_step = rope_step
+        cache.want_checkpoints([parting] if parting > len(cache.tokens) else [])
         cache.widest_window = max(cache.widest_window, self._shapes.window_for(len(tokens)))
         self._keep_within_budget()
         return cache
@@ -107,6 +110,10 @@ class CachePool:
         self.latest.clear()
 
     @property
+    def _states(self) -> list[State]:
+        return [*self._idle, *self._busy, *self._kept.states]
+
+    @property
     def _budget(self) -> float:
         return self._shapes.cache_budget
 
@@ -129,9 +136,8 @@ class CachePool:
         return self._bytes_for(cache.widest_window)
 
     def _best(self, tokens: list[int], most: int) -> tuple[State | None, int]:
-        wanted, long_rope = tokens[:most], self._is_long(len(tokens))
-        states: list[State] = [*self._idle, *self._busy, *self._kept.states]
-        found = [(state, state.reusable(wanted, long_rope)) for state in states]
+        wanted, rope_step = tokens[:most], self._rope_step(len(tokens))
+        found = [(state, state.reusable(wanted, rope_step)) for state in self._states]
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def _suits(self, cache: KVCache, window: int) -> bool:
@@ -151,6 +157,9 @@ class CachePool:
             place = self._busy.index(cache)
             larger = self._new(window)
             larger.load(source, count)
+            larger.want_checkpoints(
+                cache.recurrent.wanted if cache.recurrent and source is cache else ()
+            )
             self._busy[place] = larger
             larger.prompt_length, larger.widest_window = cache.prompt_length, cache.widest_window
             self._latest = larger if cache is self._latest else self._latest

@@ -73,15 +73,15 @@ class Engine:
 
     def __init__(self, executor: Executor, spare_cache_bytes: int, sources: Sources | None) -> None:
         """Without ``sources``, nothing is drafted."""
-        self._geometry = geometry = executor.graphs.geometry
+        geometry = executor.graphs.geometry
         self.executor = executor
         self.caches = CachePool(executor, spare_cache_bytes)
-        self._admission = Admission(self.caches, geometry.is_long)
+        self._admission = Admission(self.caches, geometry.rope_step)
         self.add = self._admission.add
         # The clock may choose between graphs only where the choice cannot change a reply.
-        self._follows_timings = executor.profile.batch_invariant and not geometry.has_experts
+        self._follows_timings = executor.profile.batch_invariant
         self._costs = Costs(executor.shapes)
-        self._scheduler = Scheduler(executor.shapes, geometry.rope_switch, self._costs)
+        self._scheduler = Scheduler(executor.shapes, geometry.rope_switches, self._costs)
         self.sources = sources
         self._last_drafter: Drafter | None = None  # it has read the chat so far
 
@@ -182,15 +182,14 @@ class Engine:
     def _batch(self, ready: list[Sequence]) -> list[Sequence]:
         """Those that can share a call with the one that has waited longest."""
         first = next((sequence for sequence in ready if sequence.runs_alone), ready[0])
-        # What experts compute for a token depends on the other tokens in the call.
-        if first.runs_alone or self._geometry.has_experts:
+        if first.runs_alone:
             first.runs_alone = False
             return [first]
         shapes, batch = self.executor.shapes, []
         free = shapes.windows[-1]
         for sequence in ready:
             cache = sequence.held_cache
-            if cache.long_rope == first.held_cache.long_rope and len(cache.tokens) <= free:
+            if cache.rope_step == first.held_cache.rope_step and len(cache.tokens) <= free:
                 batch.append(sequence)
                 free -= len(cache.tokens) if shapes.shares_window else 0
         return batch

@@ -38,7 +38,7 @@ class PrefixCache:
 
 
 def _shared(state: State, other: State) -> int:
-    return other.reusable(state.tokens, state.long_rope)
+    return other.reusable(state.tokens, state.rope_step)
 
 
 def _is_worth_keeping(state: State, surviving: int) -> bool:

@@ -37,8 +37,8 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, shapes: Shapes, rope_switch: int | None, costs: Costs) -> None:
-        self._shapes, self._rope_switch, self._costs = shapes, rope_switch, costs
+    def __init__(self, shapes: Shapes, rope_switches: Sequence[int], costs: Costs) -> None:
+        self._shapes, self._rope_switches, self._costs = shapes, rope_switches, costs
         self._decode_rows = shapes.drafting_rows
         self._steps = 0
 
@@ -122,8 +122,7 @@ class Scheduler:
         """How many drafts may follow the token at ``start`` within its window and the limits."""
         shapes = self._shapes
         end = min(shapes.window_for(start + 1), shapes.max_context, start + tokens_allowed)
-        if self._rope_switch and start < self._rope_switch:
-            end = min(end, self._rope_switch)
+        end = min([end, *(switch for switch in self._rope_switches if switch > start)])
         return min(end - start - 1, self._decode_rows[-1] - 1, _LONGEST_DRAFT)
 
     def _fastest(self, demands: Sequence[Demand], drafts: list[tuple[float, int]]) -> Step:

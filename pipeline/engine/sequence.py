@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.decoding.request import Request
 from pipeline.device.kv_cache import KVCache
+from pipeline.device.recurrent_state import likely_partings
 from pipeline.drafting.drafter import Draft, Drafter, Pays
 from pipeline.errors import Cancelled
 from pipeline.reply import Piece, Reply
@@ -116,6 +117,9 @@ class Sequence:
         """Begins a prefill, of the tokens that ``cache`` lacks."""
         self.cache, cache.prompt_length = cache, len(self._request.prompt_ids)
         self._prefill = range(len(cache.tokens), len(self.token_ids))
+        if cache.recurrent:
+            prompt, end_ids = self._request.prompt_ids, self._request.end_ids
+            cache.want_checkpoints(likely_partings(prompt, len(cache.tokens), end_ids))
         self.features.clear()
         if len(self._seconds) == 1:
             self._cached_tokens = min(len(cache.tokens), cache.prompt_length - 1)

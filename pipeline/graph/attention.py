@@ -13,51 +13,51 @@ from pipeline.graph.spec import (
     CacheTensor,
     GraphForm,
     Layer,
-    attended_name,
+    Mixer,
     cache_tensors,
     call_out_names,
     mask_name,
+    mixed_name,
 )
 from pipeline.ir.nodes import floats, parameter, reshape, result
 
 
 class AttentionBuilder:
-    """Builds each layer's attention, and collects the outputs that the host reads."""
-
     def __init__(self, form: GraphForm, kv: CacheType) -> None:
         self._form = form
         self._kv = kv
         self._masks: dict[int, ov.Node] = {}
-        self.results: list[list[ov.Node]] = []  # for each layer
+        self._windows: dict[int, list[ov.Node]] = {}  # each layer's keys and values
 
-    def build(self, index: int, layer: Layer, inputs: list[ov.Output]) -> ov.Node:
-        """From query, key and value, with RoPE applied, to ``[1, rows, heads, value_size]``."""
+    def build(
+        self, segment: int, mixer: Mixer, layer: Layer, inputs: list[ov.Output]
+    ) -> tuple[ov.Node, list[ov.Node]]:
+        """From query, key and value, with RoPE applied, to ``[1, rows, heads, value_size]``.
+
+        Also returns the outputs that the host reads.
+        """
         query = _by_head(inputs[0], layer.heads, layer.key_size)
-        key = _by_head(inputs[1], layer.kv_heads, layer.key_size)
-        value = _by_head(inputs[2], layer.kv_heads, layer.value_size)
-        attend = self._call_out if self._form.call_out else self._inline
-        return attend(index, layer, [query, key, value])
+        if mixer.writes:
+            key = _by_head(inputs[1], layer.kv_heads, layer.key_size)
+            value = _by_head(inputs[2], layer.kv_heads, layer.value_size)
+        else:  # they are not read, and the real ones would have to pass through the layers between
+            key, value = (
+                ops.slice(query, [0, 0], [layer.kv_heads, size], [1, 1], [1, 3])
+                for size in (layer.key_size, layer.value_size)
+            )
+        if not self._form.call_out:
+            return self._inline(mixer, layer, [query, key, value])
+        results = map(result, call_out_names(segment, mixer), [query, key, value], strict=True)
+        mixed = parameter(mixed_name(segment), [1, -1, layer.heads * layer.value_size], "f4")
+        return reshape(mixed, 1, -1, layer.heads, layer.value_size), list(results)
 
-    def _call_out(self, index: int, layer: Layer, inputs: list[ov.Node]) -> ov.Node:
-        """Leaves a gap in the graph."""
-        self.results.append([*map(result, call_out_names(index), inputs, strict=True)])
-        attended = parameter(attended_name(index), [1, -1, layer.heads * layer.value_size], "f4")
-        return reshape(attended, 1, -1, layer.heads, layer.value_size)
-
-    def _inline(self, index: int, layer: Layer, inputs: list[ov.Node]) -> ov.Node:
+    def _inline(
+        self, mixer: Mixer, layer: Layer, inputs: list[ov.Node]
+    ) -> tuple[ov.Node, list[ov.Node]]:
         """Attends to the window and to the new rows, which follow it."""
-        tensors = cache_tensors(index, layer, self._form, self._kv)
         query, *new_rows = for_the_cache(layer, self._kv, inputs)
-        new = list(map(_laid_out, tensors, new_rows, strict=True))
-        self.results.append(
-            [
-                result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype)))
-                for tensor, rows in zip(tensors, new, strict=True)
-            ]
-        )
-        past = [ops.convert(parameter(t.name, t.shape(-1), t.dtype), "f32") for t in tensors]
-        pairs = zip(_dequantised(tensors, past), _dequantised(tensors, new), tensors, strict=False)
-        keys, values = (ops.concat([old, rows], tensor.token_axis) for old, rows, tensor in pairs)
+        results = self._extend_window(mixer.index, layer, new_rows) if mixer.writes else []
+        keys, values = self._windows[mixer.index]
 
         # Heads that share a key become extra rows, so the cache is never broadcast.
         query = reshape(
@@ -69,7 +69,19 @@ class AttentionBuilder:
         weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
         weights = ops.reshape(weights, [1, layer.kv_heads, -1, 0], special_zero=True)
         mixed = ops.matmul(weights, values, False, self._form.transposed_values)
-        return _by_row(reshape(mixed, 1, layer.heads, -1, layer.value_size))
+        return _by_row(reshape(mixed, 1, layer.heads, -1, layer.value_size)), results
+
+    def _extend_window(self, index: int, layer: Layer, new_rows: list[ov.Node]) -> list[ov.Node]:
+        """Returns the outputs that hold the new rows."""
+        tensors = cache_tensors(index, layer, self._form, self._kv)
+        new = list(map(_laid_out, tensors, new_rows, strict=True))
+        past = [ops.convert(parameter(t.name, t.shape(-1), t.dtype), "f32") for t in tensors]
+        pairs = zip(_dequantised(tensors, past), _dequantised(tensors, new), tensors, strict=False)
+        self._windows[index] = [ops.concat([old, rows], t.token_axis) for old, rows, t in pairs]
+        return [
+            result(tensor.output_name, ops.convert(rows, np.dtype(tensor.dtype)))
+            for tensor, rows in zip(tensors, new, strict=True)
+        ]
 
     def _mask(self, layer: Layer) -> ov.Node:
         window = layer.sliding_window

@@ -28,6 +28,7 @@ def qualifies(projection: Projection) -> bool:
     return (
         projection.format in _FORMATS
         and projection.scale is not None
+        and not projection.is_of_experts
         and projection.scale.shape[1 if node.get_transpose_b() else 0] == 1
         and not node.get_transpose_a()
         and node.get_input_partial_shape(0).rank.get_length() in (2, 3)

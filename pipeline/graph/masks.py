@@ -1,8 +1,10 @@
 """Finds out what each layer may attend to, by running the exported model's own mask logic.
 
 OpenVINO's attention pass discards that logic, and recognises only some ways to write a sliding
-window. Whatever it missed would be computed wrongly, without an error.
+window or ALiBi. Whatever it missed would be computed wrongly, without an error.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
@@ -16,18 +18,24 @@ _ROWS = 2  # enough to see whether a token can look ahead
 _MASKED_BELOW = -9_000
 
 
-def sliding_windows(exported: ov.Model, length: int) -> list[int]:
-    """Each layer's window, or 0 where the last of ``length`` tokens still sees the first."""
+@dataclass(frozen=True)
+class Mask:
+    sliding_window: int = 0  # 0: the last token still sees the first
+    slopes: tuple[float, ...] = ()
+
+
+def masks_of(exported: ov.Model, length: int) -> list[Mask]:
+    """That of each attention, as it is for a sequence of ``length`` tokens."""
     model = _at_end_of_sequence(exported, length)
     attentions = of_type(model.get_ordered_ops(), "ScaledDotProductAttention")
     masked = {index: node for index, node in enumerate(attentions) if not node.get_causal()}
     if any(node.get_input_size() < 4 for node in masked.values()):
         raise UnsupportedModel("The model's attention is not causal.")
-    windows = [0] * len(attentions)
+    found = [Mask()] * len(attentions)
     masks = _run_masks([node.input_value(3) for node in masked.values()], length)
     for index, mask in zip(masked, masks, strict=True):
-        windows[index] = _window_of(mask, length, index)
-    return windows
+        found[index] = _read_mask(mask, length, index)
+    return found
 
 
 def _at_end_of_sequence(exported: ov.Model, length: int) -> ov.Model:
@@ -36,10 +44,6 @@ def _at_end_of_sequence(exported: ov.Model, length: int) -> ov.Model:
     for state in of_type(model.get_ordered_ops(), "ReadValue"):
         _, *rest = state.get_output_partial_shape(0)
         shape = [1] + [size.get_length() if size.is_static else length - _ROWS for size in rest]
-        if all(size.is_static for size in rest):
-            raise UnsupportedModel(
-                "The model has recurrent state, which cannot be rolled back to an earlier token."
-            )
         redirect(state, ops.parameter(shape, state.get_element_type()))
     model = model_of(model.get_results(), "probe")
     model.reshape({name: list(value.shape) for name, value in _inputs(model, length).items()})
@@ -49,7 +53,6 @@ def _at_end_of_sequence(exported: ov.Model, length: int) -> ov.Model:
 def _inputs(model: ov.Model, length: int) -> dict[str, np.ndarray]:
     known = {
         "input_ids": np.zeros((1, _ROWS)),
-        "token_type_ids": np.zeros((1, _ROWS)),
         "position_ids": np.arange(length - _ROWS, length)[None],
         "attention_mask": np.ones((1, length)),
         "beam_idx": np.zeros(1),
@@ -80,10 +83,8 @@ def _is_fixed_shape(node: ov.Node) -> bool:
     return node.get_type_name() == "ShapeOf" and node.get_input_partial_shape(0).is_static
 
 
-def _window_of(mask: np.ndarray, length: int, layer: int) -> int:
+def _read_mask(mask: np.ndarray, length: int, layer: int) -> Mask:
     visible = mask if mask.dtype == bool else mask > _MASKED_BELOW
-    if mask.dtype != bool and mask[visible].any():
-        raise UnsupportedModel(f"Layer {layer} adds a bias to its attention scores, such as ALiBi.")
     window = int(visible.reshape(-1, visible.shape[-1])[-1].sum())
     distance = np.arange(length - _ROWS, length)[:, None] - np.arange(length)
     expected = (distance >= 0) & (distance < window)
@@ -91,4 +92,18 @@ def _window_of(mask: np.ndarray, length: int, layer: int) -> int:
         raise UnsupportedModel(
             f"The attention mask of layer {layer} is neither causal nor a sliding window."
         )
-    return window if window < length else 0
+    is_biased = mask.dtype != bool and mask[visible].any()
+    slopes = _slopes(mask.reshape(-1, _ROWS, length), distance, window, layer) if is_biased else ()
+    return Mask(window if window < length else 0, slopes)
+
+
+def _slopes(bias: np.ndarray, distance: np.ndarray, window: int, layer: int) -> tuple[float, ...]:
+    """``bias`` is ``[heads, rows, length]``. What a whole row has in common has no effect."""
+    bias = bias.astype(np.float64)
+    own = bias[:, distance == 0]
+    slopes = (own[:, -1] - bias[:, -1, -window]) / max(window - 1, 1)
+    errors = np.abs(own[:, :, None] - slopes[:, None, None] * distance - bias)
+    rounding = 1e-6 * (1 + slopes.max() * bias.shape[-1])  # of the export's own f32
+    if slopes.min() <= 0 or errors[:, (distance >= 0) & (distance < window)].max() > rounding:
+        raise UnsupportedModel(f"Layer {layer} adds a bias other than ALiBi to its scores.")
+    return tuple(slopes.tolist())

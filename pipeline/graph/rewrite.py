@@ -1,5 +1,6 @@
 """Turns an exported model into a body and an output head, with rows and window left to pin."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -12,9 +13,12 @@ from pipeline.config import CacheType
 from pipeline.errors import UnsupportedModel
 from pipeline.graph import integer
 from pipeline.graph.attention import AttentionBuilder
+from pipeline.graph.experts import route_experts
+from pipeline.graph.extension import Extension
 from pipeline.graph.half import keep_in_range
 from pipeline.graph.normalise import EXPORT_AGAIN, Attention, normalise
-from pipeline.graph.rope import follow_length
+from pipeline.graph.recurrences import Extracted, extract
+from pipeline.graph.rope import follow_length, follow_positions
 from pipeline.graph.rope_tables import take_rope_tables_from_host
 from pipeline.graph.segments import cut
 from pipeline.graph.spec import (
@@ -25,6 +29,8 @@ from pipeline.graph.spec import (
     TOKENS,
     Geometry,
     GraphForm,
+    Layer,
+    Mixer,
     RopeTable,
 )
 from pipeline.graph.wide import split_wide
@@ -43,7 +49,7 @@ from pipeline.ir.weights import Projection, decompressed, find_projections, find
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18
-_HOST_INPUTS = ("past.", "mask.", "attended.")
+_HOST_INPUTS = ("past.", "mask.", "mixed.")
 _SCALE_FACTOR = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _LEAST_SCALE_FACTOR = 8.0  # what the exporter records; older IRs have none
 
@@ -54,41 +60,58 @@ class Rewritten:
     head: ov.Model
     geometry: Geometry
     tables: ov.Model | None = None  # the embeddings and the output layer, as they were exported
+    recurrences: Sequence[Extracted] = ()
 
 
-def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheType) -> Rewritten:
+def rewrite(
+    model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheType, extended: bool = False
+) -> Rewritten:
     """Consumes ``model``. Raises ``UnsupportedModel`` for any part that would come out wrong."""
     limits = (config[key] for key in _POSITION_KEYS if config.get(key))
-    max_positions = min(next(limits, _MOST_POSITIONS), _MOST_POSITIONS)
-    attentions = normalise(model, max_positions)
+    declared = min(next(limits, _MOST_POSITIONS), _MOST_POSITIONS)
+    found = normalise(model, declared)
+    attentions = [each for each in found if isinstance(each, Attention)]
+    if not form.call_out:
+        _check_inline(found, model)
+    route_experts(model)
     logits = result(LOGITS, model.get_results()[0].input_value(0))
     projections = find_projections(model.get_ordered_ops())
 
-    positions, builder = _replace_inputs(model), AttentionBuilder(form, kv)
+    positions, length = _replace_inputs(model), parameter(LENGTH, [1], np.int32)
+    follow_positions([logits], positions)
+    trained = _trusted_positions(config, attentions, declared)
+    extension = Extension(attentions, trained, declared) if extended else None
+    if extension:
+        extension.scale_queries(positions)
     # Fused attention has no soft cap, so the export loses it.
-    soft_cap = config.get("attn_logit_softcapping")
-    layers = tuple(replace(attention.layer, soft_cap=soft_cap) for attention in attentions)
-    for index, (attention, layer) in enumerate(zip(attentions, layers, strict=True)):
-        redirect(attention.output, builder.build(index, layer, attention.node.input_values()[:3]))
+    mixers = _Mixers(AttentionBuilder(form, kv), config.get("attn_logit_softcapping"))
+    results = [mixers.replace(each) for each in found]
 
     hidden, head_projection, hidden_size = _cut_off_head(logits)
     projections = [p for p in projections if p.node.get_name() != head_projection.node.get_name()]
-    outputs = [hidden, *chain.from_iterable(builder.results)]
-    rope_switch = follow_length(outputs, max_positions)
+    outputs = [hidden, *chain.from_iterable(results)]
+    switches = follow_length(outputs, ops.minimum(length, np.int32(declared)), declared)
+    _check_long_rope(config, switches, declared)
+    if extension:
+        extension.scale_base(length)
+        switches += extension.switches
+    max_positions = extension.max_positions if extension else trained
     nodes = list(upstream(outputs))
     _check_nothing_is_left(nodes)
     rope_tables: tuple[RopeTable, ...] = ()
     if form.half_precision:
-        rope_tables = take_rope_tables_from_host(outputs, rope_switch, max_positions)
+        rope_tables = take_rope_tables_from_host(outputs, switches, max_positions)
         keep_in_range(outputs, _scale_factor(model))
     geometry = Geometry(
-        layers=layers,
+        layers=tuple(mixers.layers.values()),
+        recurrences=tuple(each.recurrence for each in mixers.extracted),
+        mixers=tuple(mixers.replaced),
         hidden_size=hidden_size,
-        max_positions=_trusted_positions(config, attentions, rope_switch, max_positions),
-        rope_switch=rope_switch,
+        trained_positions=trained,
+        max_positions=max_positions,
+        rope_switches=switches,
         weight_formats=tuple(sorted({projection.format for projection in projections})),
         weight_bytes=sum(_held_bytes(projection, form) for projection in projections),
-        has_experts=bool(of_type(nodes, "TopK")),
         rope_tables=rope_tables,
     )
     head = model_of([logits], "head")
@@ -96,7 +119,48 @@ def rewrite(model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheT
         return Rewritten([model_of(outputs, "body")], head, geometry)
     tables = _tables(logits, head_projection, nodes)
     _fit_to_kernels(projections, head_projection, nodes, form)
-    return Rewritten(cut([*builder.results, [hidden]], positions), head, geometry, tables)
+    return Rewritten(cut([*results, [hidden]], positions), head, geometry, tables, mixers.extracted)
+
+
+class _Mixers:
+    """Replaces a model's attentions and recurrences, from first to last."""
+
+    def __init__(self, builder: AttentionBuilder, soft_cap: float | None) -> None:
+        self._builder, self._soft_cap = builder, soft_cap
+        self.replaced: list[Mixer] = []
+        self.layers: dict[str, Layer] = {}  # by their cache
+        self.extracted: list[Extracted] = []
+
+    def replace(self, found: Attention | ov.Node) -> list[ov.Node]:
+        """Returns the outputs that the host reads."""
+        segment = len(self.replaced)
+        if not isinstance(found, Attention):
+            self.replaced.append(Mixer(len(self.extracted), is_recurrent=True))
+            self.extracted.append(extract(found, segment, self.replaced[-1]))
+            return self.extracted[-1].results
+        layer, writes = (
+            replace(found.layer, soft_cap=self._soft_cap),
+            found.cache not in self.layers,
+        )
+        if self.layers.setdefault(found.cache, layer) != layer:
+            raise UnsupportedModel("Layers that share their keys attend to them in different ways.")
+        mixer = Mixer(list(self.layers).index(found.cache), writes=writes, sinks=found.sinks)
+        self.replaced.append(mixer)
+        mixed, results = self._builder.build(segment, mixer, layer, found.node.input_values()[:3])
+        redirect(found.output, mixed)
+        return results
+
+
+def _check_inline(found: list[Attention | ov.Node], model: ov.Model) -> None:
+    layers = [each.layer for each in found if isinstance(each, Attention)]
+    for part, is_there in {
+        "recurrent state": len(layers) < len(found),
+        "a mixture of experts": of_type(model.get_ops(), "TopK"),
+        "attention sinks": any(layer.has_sinks for layer in layers),
+        "ALiBi": any(layer.slopes for layer in layers),
+    }.items():
+        if is_there:
+            raise UnsupportedModel(f"The model has {part}, which runs only on the CPU.")
 
 
 def _tables(logits: ov.Node, head: Projection, nodes: list[ov.Node]) -> ov.Model:
@@ -122,7 +186,7 @@ def _fit_to_kernels(
         integer.use_integer_arithmetic([*int8, head] if integer.qualifies(head) else int8)
         integer.decompress_after_lookup(find_tables(nodes) if int8 else [])
     done = {projection.node.get_name() for projection in int8}
-    others = [projection for projection in projections if projection.node.get_name() not in done]
+    others = [p for p in projections if p.node.get_name() not in done and not p.is_of_experts]
     for projection in others:
         if projection.is_plain_matrix:
             weights = decompressed(projection.stored, projection.scale, projection.zero_point)
@@ -175,24 +239,26 @@ def _check_nothing_is_left(nodes: list[ov.Node]) -> None:
     for node in nodes:
         kind, name = node.get_type_name(), node.get_friendly_name()
         if kind.startswith("Paged") or kind in ("ReadValue", "Loop", "TensorIterator"):
-            raise UnsupportedModel(f"The model has recurrent state ({kind}).")
-        if kind == "CumSum":
+            raise UnsupportedModel(f"The model has an unknown kind of recurrent state ({kind}).")
+        if kind == "CumSum" and not of_type(consumers(node), "GroupedMatMul"):
             raise UnsupportedModel(f"The model counts along the sequence ({name}).")
         ours = name in (TOKENS, POSITIONS, LENGTH) or name.startswith(_HOST_INPUTS)
         if kind == "Parameter" and not ours:
             raise UnsupportedModel(f"The model reads '{name}' outside its attention.")
 
 
-def _trusted_positions(
-    config: dict[str, Any], attentions: list[Attention], rope_switch: int | None, limit: int
-) -> int:
+def _check_long_rope(config: dict[str, Any], switches: tuple[int, ...], limit: int) -> None:
     """Some exporters freeze a branch that depends on length. The graph then lacks the feature."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     original = rope.get("original_max_position_embeddings") or config.get(
         "original_max_position_embeddings", 0
     )
-    if "long_factor" in rope and original < limit and rope_switch is None:
+    if "long_factor" in rope and original < limit and not switches:
         raise UnsupportedModel(f"The IR has lost the model's LongRoPE switch. {EXPORT_AGAIN}")
+
+
+def _trusted_positions(config: dict[str, Any], attentions: list[Attention], limit: int) -> int:
+    """Up to where a mask that the export has lost makes no difference."""
     slides = config.get("use_sliding_window", True) and "sliding_attention" in config.get(
         "layer_types", ["sliding_attention"]
     )

@@ -11,33 +11,53 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.spec import LENGTH, POSITIONS
+from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS
 from pipeline.ir.nodes import (
     consumers,
     evaluate,
     model_of,
     of_type,
-    parameter,
     redirect,
     reshape,
     result,
+    source,
     upstream,
 )
 
+_CACHE_LENGTH = "max_context_len"  # an input that the paged-attention pass adds
 _COMPARISONS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 
 
-def follow_length(outputs: list[ov.Node], max_positions: int) -> int | None:
-    """Adds the length input if need be, and returns the last length before the factors switch."""
-    length = parameter(LENGTH, [1], np.int32)
+def follow_positions(outputs: list[ov.Node], positions: ov.Node) -> None:
+    """Some exports count RoPE's positions from the cache's length, which no batch has in common."""
+    functions = of_type(upstream(outputs), "Sin", "Cos")
+    for node in list(upstream(functions, stop=lambda node: node.get_type_name() == "ShapeOf")):
+        counts = node.get_type_name() == "Range" or (
+            node.get_type_name() == "Add" and source(node).get_type_name() == "Range"
+        )
+        if counts and _CACHE_LENGTH in _inputs_of(node) and _is_position(node):
+            redirect(node, ops.convert(positions, node.get_element_type()))
+
+
+def _is_position(counter: ov.Node) -> bool:
+    given = {TOKENS: [0], _CACHE_LENGTH: 100}
+    if not _inputs_of(counter) <= given.keys():
+        return False
+    model = model_of([result("counted", counter)], "counted").clone()
+    model.reshape({port: [1] for port in model.inputs if port.partial_shape.is_dynamic})
+    return evaluate(model, given)[0].tolist() == [99]
+
+
+def follow_length(outputs: list[ov.Node], length: ov.Node, max_positions: int) -> tuple[int, ...]:
+    """Has the graph read ``length``. Returns the last length before its factors switch, if any."""
     nodes = list(upstream(outputs))
     for node in of_type(nodes, "ReduceMax", "Parameter"):
-        if node.get_friendly_name() == "max_context_len":
+        if node.get_friendly_name() == _CACHE_LENGTH:
             redirect(node, _shaped_like(node, length))
         elif node.get_type_name() == "ReduceMax" and _reads_only(node, POSITIONS):
             redirect(node, _shaped_like(node, ops.subtract(length, np.int32(1))))
     if not consumers(length):
-        return None
+        return ()
 
     switches = [n for n in of_type(upstream(outputs), *_COMPARISONS) if _reads_only(n, LENGTH)]
     names = {node.get_name() for node in switches}
@@ -48,7 +68,11 @@ def follow_length(outputs: list[ov.Node], max_positions: int) -> int | None:
             "The model's position scaling changes with the length of the text, "
             "in another way than by one switch."
         )
-    return thresholds.pop() if thresholds else None
+    return tuple(thresholds)
+
+
+def _inputs_of(node: ov.Node) -> set[str]:
+    return {each.get_friendly_name() for each in of_type(upstream([node]), "Parameter")}
 
 
 def _reads_only(node: ov.Node, name: str) -> bool:

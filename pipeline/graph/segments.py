@@ -1,9 +1,10 @@
 """Cuts a body at its call-outs, and joins the pieces into models of fixed shape.
 
-Segment ``n`` runs from the attention of layer ``n - 1`` to that of layer ``n``. The last one ends
-in the hidden state. Values that pass between segments are ``[1, rows, width]``, and go by name.
+Segment ``n`` runs from mixer ``n - 1`` to mixer ``n``. The last one ends in the hidden state.
+Values that pass between segments are ``[1, rows, width]``, and go by name.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,10 +12,11 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.spec import POSITIONS, TOKENS, attended_name
+from pipeline.graph.spec import POSITIONS, TOKENS, mixed_name
 from pipeline.graph.tidy import tidy
 from pipeline.ir.nodes import (
     check_fixed,
+    consumers,
     model_of,
     of_type,
     parameter,
@@ -36,38 +38,40 @@ def cut(outputs: list[list[ov.Node]], positions: ov.Node) -> list[ov.Model]:
         _take_shapes_from(positions, body)
         body = model_of(body.get_results(), "body")
     tidy(body)
-    check_fixed(pin_rows(body, _SOME_ROWS))
-
-    # Nodes that no token affects have no segment, so each that reads them gets its own copy.
-    # RoPE's sines and cosines are computed once, in the first.
-    starts = {TOKENS: 0} | {attended_name(layer): layer + 1 for layer in range(len(outputs))}
-    segment_of = {node.get_name(): n for n, results in enumerate(outputs) for node in results}
+    nodes = body.get_ordered_ops()
+    axes = _rows_axes(body, nodes)
+    segment_of = _place(nodes, outputs, axes)
     crossings: dict[tuple[ov.Output, int], list[ov.Input]] = {}
-    for node in body.get_ordered_ops():
-        values, name = node.input_values(), node.get_name()
-        earlier = [segment_of.get(value.get_node().get_name(), -1) for value in values]
-        own = max(earlier) if earlier else starts.get(node.get_friendly_name(), -1)
-        if node.get_type_name() in ("Sin", "Cos") and _rows_axis(node.output(0)) is not None:
-            own = max(own, 0)
-        own = segment_of.setdefault(name, own)
-        for index, segment in enumerate(earlier):
-            if 0 <= segment < own:
-                crossings.setdefault((values[index], own), []).append(node.input(index))
+    for node in nodes:
+        own = segment_of[node.get_name()]
+        for index, value in enumerate(node.input_values()):
+            if 0 <= segment_of[value.get_node().get_name()] < own:
+                crossings.setdefault((value, own), []).append(node.input(index))
 
     outputs = [list(results) for results in outputs]
     names: dict[ov.Output, str] = {}
     for (value, _), readers in crossings.items():
-        shape = _with_open_rows(value)
-        standard = [1, -1, int(np.prod(value.shape)) // _SOME_ROWS]
+        if (axis := axes.get(value)) is None:
+            raise UnsupportedModel(
+                f"The model passes '{value.get_node().get_friendly_name()}' between its layers, "
+                "which is not one row of numbers for each token."
+            )
+        shape = [-1 if index == axis else size for index, size in enumerate(value.shape)]
+        standard = [1, -1, -math.prod(shape)]
+        order = [axis, *(index for index in range(len(shape)) if index != axis)]
+        is_by_row = math.prod(shape[:axis]) == 1
         if value not in names:
             names[value] = f"carried.{len(names)}"
-            given = value if shape == standard else reshape(value, *standard)
+            given = value if is_by_row else ops.transpose(value, order)
+            given = given if shape == standard else reshape(given, *standard)
             outputs[segment_of[value.get_node().get_name()]].append(result(names[value], given))
         taken = parameter(names[value], standard, np.float32)
+        if not is_by_row:
+            taken = ops.transpose(reshape(taken, *(shape[n] for n in order)), np.argsort(order))
+        elif shape != standard:
+            taken = reshape(taken, *shape)
         for reader in readers:
-            reader.replace_source_output(
-                (taken if shape == standard else reshape(taken, *shape)).output(0)
-            )
+            reader.replace_source_output(taken.output(0))
     for node in body.get_parameters():
         node.set_partial_shape(_open(node))
     return [model_of(results, "segment").clone() for results in outputs]
@@ -129,22 +133,44 @@ def _open(node: ov.Node) -> ov.PartialShape:
     return ov.PartialShape(shape)
 
 
-def _rows_axis(value: ov.Output) -> int | None:
-    """None unless the value is one row of numbers for each token."""
-    wide = [(axis, size) for axis, size in enumerate(value.shape) if size != 1]
-    fits = wide and wide[0][1] == _SOME_ROWS and value.get_element_type() == ov.Type.f32
-    return wide[0][0] if fits else None
+def _rows_axes(body: ov.Model, nodes: list[ov.Node]) -> dict[ov.Output, int]:
+    """Of the values that have one row of numbers for each token."""
+    values = [v for node in nodes for v in node.outputs() if v.get_element_type() == ov.Type.f32]
+    trials = []
+    for rows in (_SOME_ROWS + 1, _SOME_ROWS):
+        check_fixed(pin_rows(body, rows))
+        trials.append([list(value.shape) for value in values])
+    axes = {}
+    for value, more, fewer in zip(values, *trials, strict=True):
+        varying = [axis for axis, size in enumerate(fewer) if size != more[axis]]
+        if [(fewer[axis], more[axis]) for axis in varying] == [(_SOME_ROWS, _SOME_ROWS + 1)]:
+            axes[value] = varying[0]
+    return axes
 
 
-def _with_open_rows(value: ov.Output) -> list[int]:
-    shape = list(value.shape)
-    if (axis := _rows_axis(value)) is None:
-        raise UnsupportedModel(
-            f"The model passes '{value.get_node().get_friendly_name()}' between its layers, "
-            "which is not one row of numbers for each token."
-        )
-    shape[axis] = -1
-    return shape
+def _place(
+    nodes: list[ov.Node], outputs: list[list[ov.Node]], axes: dict[ov.Output, int]
+) -> dict[str, int]:
+    """Each node's segment, which is the first that can compute it.
+
+    Nodes that no token affects get -1, so each segment that reads them has its own copy. RoPE's
+    sines and cosines are computed once, in the first.
+    """
+    starts = {TOKENS: 0} | {mixed_name(segment): segment + 1 for segment in range(len(outputs))}
+    segment_of = {node.get_name(): n for n, results in enumerate(outputs) for node in results}
+    for node in nodes:
+        earlier = [segment_of[value.get_node().get_name()] for value in node.input_values()]
+        own = max(earlier) if earlier else starts.get(node.get_friendly_name(), -1)
+        if node.get_type_name() in ("Sin", "Cos") and node.output(0) in axes:
+            own = max(own, 0)
+        segment_of.setdefault(node.get_name(), own)
+    # A value that cannot be carried is computed where it is read.
+    for node in reversed(nodes):
+        if segment_of[node.get_name()] >= 0 and node.inputs() and node.output(0) not in axes:
+            readers = (segment_of.get(reader.get_name(), -1) for reader in consumers(node))
+            own = segment_of[node.get_name()]
+            segment_of[node.get_name()] = min((n for n in readers if n >= 0), default=own)
+    return segment_of
 
 
 def _take_shapes_from(positions: ov.Node, body: ov.Model) -> None:

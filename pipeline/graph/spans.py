@@ -94,7 +94,12 @@ def span_model(
     scales = visible_scales = reshape(stored["value_scale"], shape.blocks, -1, 1, shape.slots)
     if shape.masked:
         mask = given("mask", "float32", shape.blocks, 1, shape.rows, shape.slots)
-        scores, visible_scales = ops.add(scores, by_query(mask)), ops.add(scales, mask)
+        bias = by_query(mask)
+        if layer.slopes:  # where it hides nothing, the mask holds how far back a slot is
+            slopes = np.reshape(layer.slopes, (1, layer.kv_heads, group, 1, 1, 1))
+            bias = ops.multiply(bias, floats(slopes * SCORE_UNIT))
+            mask = ops.select(ops.greater(mask, floats(form.masked_score)), floats(0), mask)
+        scores, visible_scales = ops.add(scores, bias), ops.add(scales, mask)
 
     block_axis, slot_axis = 0, np.int32(5)
     top = ops.reduce_max(scores, slot_axis, True)

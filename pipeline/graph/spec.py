@@ -1,5 +1,7 @@
 """The choices that shape a rewritten graph, and the description of its inputs and outputs."""
 
+import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -43,6 +45,29 @@ class Layer:
     sliding_window: int  # 0: attends to everything
     scale: float  # on the attention scores
     soft_cap: float | None = None  # on them too
+    slopes: tuple[float, ...] = ()  # ALiBi: what each head takes off a score for a step back
+    has_sinks: bool = False
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """An operation that carries a state from token to token. Shapes are those of one token."""
+
+    operation: str  # its type and its attributes
+    input_shapes: tuple[tuple[int, ...], ...]
+    constant_shapes: tuple[tuple[int, ...], ...]
+    state_shape: tuple[int, ...]
+    width: int  # of its result
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """An operation across tokens. A call-out does each, between two segments of the body."""
+
+    index: int  # in the geometry's layers, or in its recurrences
+    is_recurrent: bool = False
+    writes: bool = True  # False: it attends to the rows that an earlier mixer has cached
+    sinks: tuple[float, ...] = ()  # for each head, the score of a slot that has no value
 
 
 @dataclass(frozen=True)
@@ -98,14 +123,18 @@ def mask_name(sliding_window: int) -> str:
     return f"mask.{sliding_window}"
 
 
-def call_out_names(layer: int) -> list[str]:
-    """The outputs that a call-out reads, each ``[1, heads, rows, size]``."""
-    return [f"{name}.{layer}" for name in ("query", "key", "value")]
+def call_out_names(segment: int, mixer: Mixer) -> list[str]:
+    """The outputs that a call-out reads, each ``[1, heads, rows, size]``.
+
+    A recurrence has its inputs side by side, as one head.
+    """
+    names = ("recurrent",) if mixer.is_recurrent else ("query", "key", "value")
+    return [f"{name}.{segment}" for name in names]
 
 
-def attended_name(layer: int) -> str:
-    """The input that a call-out fills, ``[1, rows, heads * value_size]``."""
-    return f"attended.{layer}"
+def mixed_name(segment: int) -> str:
+    """The input that the call-out after a segment fills, ``[1, rows, width]``."""
+    return f"mixed.{segment}"
 
 
 def tap_name(layer: int) -> str:
@@ -129,11 +158,10 @@ class RopeTable:
 
     name: str
     function: str  # "sin" or "cos"
-    frequencies: tuple[float, ...]
-    long_frequencies: tuple[float, ...]  # past the RoPE switch
+    frequencies: tuple[tuple[float, ...], ...]  # for each RoPE step
 
-    def at(self, positions: np.ndarray, long_rope: bool) -> np.ndarray:
-        frequencies = np.array(self.long_frequencies if long_rope else self.frequencies, "f4")
+    def at(self, positions: np.ndarray, rope_step: int) -> np.ndarray:
+        frequencies = np.array(self.frequencies[rope_step], "f4")
         return getattr(np, self.function)(np.outer(positions.astype("f4"), frequencies))
 
 
@@ -141,28 +169,54 @@ class RopeTable:
 class Geometry:
     """What the host must know to drive a rewritten model."""
 
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # those that cache keys and values
+    recurrences: tuple[Recurrence, ...]
+    mixers: tuple[Mixer, ...]
     hidden_size: int
-    max_positions: int
-    # Sequences longer than this use other RoPE factors, at every position.
-    rope_switch: int | None
+    trained_positions: int
+    max_positions: int  # more than that if the context is extended
+    # A sequence that is longer than one of these has other RoPE frequencies, at every position.
+    rope_switches: tuple[int, ...]
     weight_formats: tuple[WeightFormat, ...]  # those of the layers' projections
     weight_bytes: int
-    has_experts: bool  # their sums depend on the rows in a call
     rope_tables: tuple[RopeTable, ...] = ()
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Geometry:
-        kinds = {"layers": Layer, "weight_formats": WeightFormat, "rope_tables": RopeTable}
-        lists: dict[str, Any] = {
-            name: tuple(kind(**item) for item in fields[name]) for name, kind in kinds.items()
+        kinds = {
+            "layers": Layer,
+            "recurrences": Recurrence,
+            "mixers": Mixer,
+            "weight_formats": WeightFormat,
+            "rope_tables": RopeTable,
         }
-        return cls(**fields | lists)
+        lists: dict[str, Any] = {
+            name: tuple(kind(**_frozen(item)) for item in fields[name])
+            for name, kind in kinds.items()
+        }
+        return cls(**_frozen(fields) | lists)
 
     @property
     def sliding_windows(self) -> list[int]:
         return sorted({layer.sliding_window for layer in self.layers})
 
-    def is_long(self, length: int) -> bool:
-        """Whether a sequence of this length is past the RoPE switch."""
-        return self.rope_switch is not None and length > self.rope_switch
+    @property
+    def state_bytes(self) -> int:
+        """Of all the recurrences, in f32."""
+        return sum(4 * math.prod(each.state_shape) for each in self.recurrences)
+
+    def rope_step(self, length: int) -> int:
+        """How many RoPE switches a sequence of this length has passed."""
+        return bisect_left(self.rope_switches, length)
+
+    def mixed_width(self, mixer: Mixer) -> int:
+        if mixer.is_recurrent:
+            return self.recurrences[mixer.index].width
+        return self.layers[mixer.index].heads * self.layers[mixer.index].value_size
+
+
+def _frozen(value: Any) -> Any:
+    """With tuples for JSON's lists."""
+    if isinstance(value, dict):
+        return {name: _frozen(item) for name, item in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

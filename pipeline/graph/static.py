@@ -8,11 +8,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import openvino as ov
 
 from pipeline.config import CacheType
+from pipeline.core import CORE
 from pipeline.errors import ModelUnavailable, StorageError, UnsupportedModel
 from pipeline.graph.mapped import MappedFile
+from pipeline.graph.multimodal import for_text
 from pipeline.graph.spec import (
     HIDDEN,
     LENGTH,
@@ -62,19 +65,24 @@ class Graphs:
     distinct_segments: Sequence[int] = ()  # the others differ from these only in their weights
 
     @classmethod
-    def of(cls, files: ModelFiles, form: GraphForm, kv: CacheType, store: Store) -> Graphs:
+    def of(
+        cls, files: ModelFiles, form: GraphForm, kv: CacheType, store: Store, extended: bool = False
+    ) -> Graphs:
         """Rewrites the model the first time, and reads only its description from then on."""
 
         def build(folder: Path) -> None:
             log.info("Rewriting %s for fixed shapes...", files.name)
-            _write(folder, files, form, kv)
+            _write(folder, files, form, kv, extended)
 
         # Rewriting for call-outs is quicker than hashing the weights would be.
         identify = store.change_stamp if form.call_out else store.content_hash
-        ir = [store.content_hash(files.graph), identify(files.weights), files.config]
+        stamps = [
+            identify(f) if f.suffix == ".bin" else store.content_hash(f) for f in files.ir_files
+        ]
+        ir = [*stamps, files.config]
         root = Path(__file__).parents[1]
         code = store.code_hash([*root.glob("graph/*.py"), *root.glob("ir/*.py")])
-        key = [ir, asdict(form), kv, ov.get_version(), code]
+        key = [ir, asdict(form), kv, extended, ov.get_version(), code]
         folder = store.fetch("graphs", key, build, label=files.name)
         geometry, *segments = json.loads((folder / "description.json").read_bytes())
         return cls(folder, form, kv, Geometry.from_json(geometry), *segments)
@@ -106,6 +114,10 @@ class Graphs:
     def weights(self, part: str) -> Path:
         return self.folder / f"{part}.bin"
 
+    def constants(self, recurrence: int) -> list[np.ndarray]:
+        with np.load(self.folder / f"{recurrence_name(recurrence)}.npz") as arrays:
+            return list(arrays.values())
+
     def pin(self, model: ov.Model, shape: Shape) -> ov.Model:
         rows, window, geometry = shape.rows, shape.window, self.geometry
         if window is None:
@@ -125,18 +137,24 @@ def segment_name(index: int) -> str:
     return f"segment-{index}"
 
 
-def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> None:
+def recurrence_name(index: int) -> str:
+    return f"recurrence-{index}"
+
+
+def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType, extended: bool) -> None:
     from pipeline.graph.rewrite import rewrite  # which a warm start need not import
 
     weights = MappedFile(files.weights)
     try:
         model = weights.read_model(files.graph)
+        if embeddings := {name: CORE.read_model(graph) for name, graph in files.embeddings.items()}:
+            model = for_text(model, embeddings)
     except RuntimeError as error:
         raise ModelUnavailable(
             f"{files.graph} is not a whole OpenVINO IR ({cause_of(error)}). Get the model again."
         ) from error
     try:
-        rewritten = rewrite(model, files.text_config, form, kv)
+        rewritten = rewrite(model, files.text_config, form, kv, extended)
         if not form.call_out:
             graphs = Graphs(folder, form, kv, rewritten.geometry)
             check_fixed(graphs.pin(rewritten.body[0].clone(), Shape(rows=3, window=64)))
@@ -152,6 +170,9 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType) -> N
         if form.call_out:
             weights.refer(part)
         ov.save_model(part, folder / f"{name}.xml", compress_to_fp16=False)
+    for index, extracted in enumerate(rewritten.recurrences):
+        np.savez(folder / f"{recurrence_name(index)}.npz", *extracted.constants)
+        ov.save_model(extracted.model, folder / f"{recurrence_name(index)}.xml", False)
     description = [asdict(rewritten.geometry), inputs, list(distinct.values())]
     (folder / "description.json").write_text(json.dumps(description), "utf-8")
 

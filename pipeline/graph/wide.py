@@ -13,7 +13,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.ir.nodes import redirect
-from pipeline.ir.weights import Projection, decompressed
+from pipeline.ir.weights import Projection, decompressed, packed
 
 _WIDEST = 4096
 _STEP = 64  # inputs; weights with one scale per channel are cut at multiples of this
@@ -53,12 +53,6 @@ def _cut(constant: ov.Node, span: slice) -> ov.Node:
         return constant
     values = constant.get_data()
     if element.bitwidth == 4:  # two to a byte, the low half first
-        packed = values.view(np.uint8)
-        values = np.stack([packed & 15, packed >> 4], -1).ravel()[: prod(shape)].reshape(shape)
-    values = values[:, span]
-    tensor = ov.Tensor(element, list(values.shape))
-    if element.bitwidth == 4:
-        flat = np.append(values, np.zeros(values.size % 2, np.uint8))
-        values = (flat[::2] | flat[1::2] << 4).view(tensor.data.dtype)
-    tensor.data[:] = values
-    return ov.op.Constant(tensor)
+        pairs = values.view(np.uint8)
+        values = np.stack([pairs & 15, pairs >> 4], -1).ravel()[: prod(shape)].reshape(shape)
+    return packed(values[:, span], element)

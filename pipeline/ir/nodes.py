@@ -34,6 +34,13 @@ def source(node: ov.Node, index: int = 0) -> ov.Node:
     return node.input_value(index).get_node()
 
 
+def behind(node: ov.Node, *type_names: str) -> ov.Node:
+    """The first node of another type, going back along first inputs."""
+    while node.get_type_name() in type_names:
+        node = source(node)
+    return node
+
+
 def consumers(node: ov.Node) -> list[ov.Node]:
     return [port.get_node() for output in node.outputs() for port in output.get_target_inputs()]
 

@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from pipeline.ir.nodes import floats, of_type, reshape, source
+from pipeline.ir.nodes import behind, floats, of_type, reshape, source
 
 _WIDTHS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f16": "fp16", "f32": "fp32"}
 
@@ -36,16 +36,19 @@ class Projection:
     zero_point: ov.Node | None
 
     @property
+    def is_of_experts(self) -> bool:
+        """Whether it has a matrix for each of them."""
+        return self.node.get_type_name() != "Gather" and len(self.node.get_input_shape(1)) == 3
+
+    @property
     def is_plain_matrix(self) -> bool:
         """Whether ``decompressed`` gives these weights."""
         node, scale = self.node, self.scale
         if scale is None or scale.get_element_type() not in (ov.Type.f16, ov.Type.f32):
             return False
         outputs, *inputs = self.stored.shape
-        return node.get_transpose_b() and list(node.get_input_shape(1)) == [
-            outputs,
-            np.prod(inputs),
-        ]
+        is_matrix = list(node.get_input_shape(1)) == [outputs, np.prod(inputs)]
+        return is_matrix and node.get_transpose_b()
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         """These rows of the stored weights, as a matrix in f32."""
@@ -53,6 +56,9 @@ class Projection:
         chosen = ov.Tensor(stored[ids].ravel(), [len(ids), *shape], element)
         values = _as_floats(ov.op.Constant(chosen, shared_memory=True))
         return ((values - zero_point[ids]) * scale[ids]).reshape(len(ids), -1)
+
+    def matrix(self) -> np.ndarray:
+        return self.rows(np.arange(self.stored.shape[0]))
 
     @cached_property
     def _by_row(self) -> tuple[np.ndarray, ov.Type, list[int], np.ndarray, np.ndarray]:
@@ -75,11 +81,13 @@ class Projection:
         # Older exports store symmetric weights unsigned, with one zero point for them all.
         symmetric = self.zero_point is None or np.prod(self.zero_point.shape) == 1
         group = int(np.prod(self.stored.shape) // np.prod(self.scale.shape))
-        return WeightFormat(width, True, bool(symmetric), group * (len(self.stored.shape) == 3))
+        is_grouped = len(self.stored.shape) == 3 + self.is_of_experts
+        return WeightFormat(width, True, bool(symmetric), group * is_grouped)
 
 
 def find_projections(nodes: list[ov.Node]) -> list[Projection]:
-    return [found for node in of_type(nodes, "MatMul") if (found := _match(node, port=1))]
+    readers = of_type(nodes, "MatMul", "GroupedMatMul")
+    return [found for node in readers if (found := _match(node, port=1))]
 
 
 def find_tables(nodes: list[ov.Node]) -> list[Projection]:
@@ -95,6 +103,16 @@ def decompressed(stored: ov.Node, scale: ov.Node, zero_point: ov.Node | None) ->
     return reshape(weights, weights.shape[0], -1) if len(weights.shape) == 3 else weights
 
 
+def packed(values: np.ndarray, element: ov.Type) -> ov.Node:
+    """A constant. Values of four bits are given one to a byte, and stored low half first."""
+    tensor = ov.Tensor(element, list(values.shape))
+    if element.bitwidth == 4:
+        flat = np.append(values.astype(np.uint8), np.zeros(values.size % 2, np.uint8))
+        values = (flat[::2] & 15 | flat[1::2] << 4).view(tensor.data.dtype)
+    tensor.data[:] = values
+    return ov.op.Constant(tensor)
+
+
 def _as_floats(constant: ov.Node) -> np.ndarray:
     data = constant.get_data()
     if ov.Type(data.dtype) == constant.get_element_type():
@@ -103,18 +121,12 @@ def _as_floats(constant: ov.Node) -> np.ndarray:
 
 
 def _match(reader: ov.Node, port: int) -> Projection | None:
-    node = _behind(source(reader, port), "Convert", "Reshape")
+    node = behind(source(reader, port), "Convert", "Reshape")
     operands: dict[str, ov.Node] = {}
     for operation in ("Multiply", "Subtract"):
         if node.get_type_name() == operation:
-            operands[operation] = _behind(source(node, 1), "Convert")
-            node = _behind(source(node), "Convert")
+            operands[operation] = behind(source(node, 1), "Convert")
+            node = behind(source(node), "Convert")
     if any(part.get_type_name() != "Constant" for part in (node, *operands.values())):
         return None
     return Projection(reader, node, operands.get("Multiply"), operands.get("Subtract"))
-
-
-def _behind(node: ov.Node, *type_names: str) -> ov.Node:
-    while node.get_type_name() in type_names:
-        node = source(node)
-    return node

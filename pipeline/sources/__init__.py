@@ -58,7 +58,7 @@ def _from_hub(
 ) -> ModelFiles:
     def vet(folder: Path, names: set[str]) -> None:
         _check_model(hub_id, folder, names, weights)
-        if files.GRAPH not in names:
+        if not files.graphs_in(names):
             export.check_exportable(hub_id, files.read_settings(folder / files.CONFIG))
 
     folder = hub.find_on_disk(hub_id)
@@ -80,12 +80,12 @@ def _from_folder(
 ) -> ModelFiles:
     names = files.names_in(folder)
     _check_model(origin, folder, names, weights)
-    if files.GRAPH not in names:
+    if not files.graphs_in(names):
         checkpoint = Checkpoint.read(origin, folder, store)
         weight_format = checkpoint.choose_format(weights, int4_groups)
         exported, is_new = export.export(name, folder, checkpoint, weight_format, store)
         return _describe(name, exported, folder, is_new)
-    if not ir.is_whole(folder / files.GRAPH):
+    if not all(ir.is_whole(folder / graph) for graph in files.graphs_in(names)):
         raise ModelUnavailable(
             f"The IR in {folder} is cut short. Get the model again (in a clone: git lfs pull)."
         )
@@ -107,8 +107,8 @@ def _check_model(origin: str, folder: Path, names: set[str], weights: str | None
             f"{origin} lacks its weights ({absent}). Get the whole model; GGUF and ONNX files do "
             "not run here."
         )
-    if files.GRAPH in names:
-        ir.check_weights(origin, folder / files.GRAPH, weights)
+    if graphs := files.graphs_in(names):
+        ir.check_weights(origin, folder / graphs[0], weights)
     elif names.isdisjoint(files.VOCABULARIES):
         raise ModelUnavailable(
             f"{origin} has no tokenizer. Put the model's tokenizer.json and tokenizer_config.json "
@@ -119,7 +119,8 @@ def _check_model(origin: str, folder: Path, names: set[str], weights: str | None
 def _describe(
     name: str, folder: Path, checkpoint: Path | None = None, just_exported: bool = False
 ) -> ModelFiles:
-    graph, weights = folder / files.GRAPH, folder / files.WEIGHTS
+    graph = folder / files.graphs_in(files.names_in(folder))[0]
+    weights = graph.with_suffix(".bin")
     return ModelFiles(
         name=name,
         folder=folder,

@@ -4,25 +4,21 @@ from typing import Any
 
 from pipeline.errors import UnsupportedModel
 
+# Their exports keep a state that the paged-attention pass does not know, or have no attention.
 _RECURRENT_TYPES = (
     "bamba",
     "falcon_h1",
     "falcon_mamba",
-    "granitemoehybrid",
     "jamba",
-    "lfm",
     "mamba",
     "nemotron_h",
-    "qwen3_5",
-    "qwen3_next",
     "recurrent_gemma",
     "rwkv",
     "xlstm",
     "zamba",
 )
-_RECURRENT_LAYERS = ("conv", "linear_attention", "mamba", "recurrent")
-_ALIBI_TYPES = ("bloom", "mpt")
 _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
+_GENERATING_CLASSES = (*_CAUSAL_CLASSES, "ForConditionalGeneration")
 
 
 def check_architecture(name: str, config: dict[str, Any]) -> None:
@@ -33,20 +29,26 @@ def check_architecture(name: str, config: dict[str, Any]) -> None:
         )
 
 
+def is_multimodal(config: dict[str, Any]) -> bool:
+    """Whether it has a text model beside others, and generates text with it."""
+    generates = any(str(n).endswith(_GENERATING_CLASSES) for n in config.get("architectures") or [])
+    return generates and isinstance(config.get("text_config"), dict)
+
+
 def _obstacle(config: dict[str, Any]) -> str | None:
     model_type = str(config.get("model_type"))
-    layers = config.get("layer_types") or []
     if config.get("is_encoder_decoder"):
         return f"it is an encoder-decoder ({model_type})"
-    if model_type.startswith(_RECURRENT_TYPES) or any(kind in _RECURRENT_LAYERS for kind in layers):
-        return f"it has recurrent state ({model_type}), which a KV cache cannot hold"
+    if model_type.startswith(_RECURRENT_TYPES):
+        return f"its kind of recurrent state ({model_type}) is not supported"
+    if is_multimodal(config):
+        return _obstacle(config["text_config"] | {"architectures": []})
     if "vision_config" in config or "audio_config" in config:
-        return f"it is a multimodal model ({model_type})"
-    if model_type == "gpt_oss":
-        return f"it has attention sinks ({model_type})"
-    if model_type in _ALIBI_TYPES or config.get("alibi"):
-        return f"it has a bias on its attention scores, ALiBi ({model_type})"
-    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+        return f"it is a multimodal model ({model_type}) with no text model of its own"
+    if (
+        config.get("use_bidirectional_attention") in (True, "all")
+        or config.get("is_causal") is False
+    ):
         return "its attention is not causal"
     classes = [str(name) for name in config.get("architectures") or []]
     declared = [*classes, *(config.get("auto_map") or [])]

@@ -21,6 +21,8 @@ _WIDTH_KEYS = (
     "word_embed_proj_dim",
     "intermediate_size",
     "moe_intermediate_size",
+    "shared_intermediate_size",
+    "hidden_size_per_layer_input",
     "n_inner",
     "ffn_dim",
 )
@@ -44,6 +46,7 @@ class Checkpoint:
         if names.isdisjoint([files.TOKENIZER_FILE, files.SENTENCEPIECE_FILE]):
             ignored -= set(files.BPE_FILES)
         config = files.read_settings(folder / files.CONFIG)
+        config = config | (config.get("text_config") or {})
         is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
         size = sum((folder / name).stat().st_size for name in weights)
         return cls(

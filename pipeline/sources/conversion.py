@@ -1,11 +1,21 @@
-"""The work of the exporting child process. Only this module needs the 'export' extra."""
+"""The work of the exporting child process. It needs the 'export' extra."""
 
 import gc
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.sources.files import DETOKENIZER, GRAPH, TOKENIZER, TOKENIZER_FILE, copy_text_files
+from pipeline.sources.architecture import is_multimodal
+from pipeline.sources.files import (
+    CONFIG,
+    DETOKENIZER,
+    GRAPH,
+    TOKENIZER,
+    TOKENIZER_FILE,
+    WEIGHTS,
+    copy_text_files,
+    read_settings,
+)
 from pipeline.sources.tokenizer_file import read_tokenizer
 
 
@@ -13,6 +23,9 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
     """Write an IR and its tokenizer. ``weights`` is "int4", "int8", "fp16" or "fp32"."""
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig, OVWeightQuantizationConfig
+
+    from pipeline.sources import lfm2
+    from pipeline.sources.quantisation import quantise
 
     tokenizer = read_tokenizer(checkpoint)  # first, so that a bad one costs no export
     quantised = weights in ("int4", "int8")
@@ -22,8 +35,16 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
         if quantised
         else OVConfig(dtype=weights)
     )
+    source = checkpoint
+    if is_multimodal(read_settings(checkpoint / CONFIG)):
+        _save_text_model(checkpoint, source := output / "text model")
+    config, shapes = read_settings(source / CONFIG), {}
+    if config["model_type"] == "lfm2":
+        lfm2.register()
+    if "num_kv_shared_layers" in config:  # the exporter's example for Gemma 4 fits no other length
+        shapes["sequence_length"] = config["sliding_window"]
     main_export(
-        str(checkpoint),
+        str(source),
         output,
         task="text-generation-with-past",
         library_name="transformers",
@@ -31,18 +52,37 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
         local_files_only=True,
         trust_remote_code=False,
         model_loading_kwargs={"weights_only": True},
+        **shapes,
     )
+    gc.collect()  # Windows cannot remove weights that are still mapped
+    if source != checkpoint:
+        shutil.rmtree(source)
     copy_text_files(checkpoint, output)
     if tokenizer and not (output / TOKENIZER_FILE).exists():
         tokenizer.save(str(output / TOKENIZER_FILE))
     convert_tokenizer(output)
     if quantised:
         staging = output / "quantised"
-        _quantise(output / GRAPH, staging / GRAPH, group if weights == "int4" else None)
-        gc.collect()  # Windows cannot replace weights that are still mapped
-        for file in staging.iterdir():
-            file.replace(output / file.name)
+        quantise(output / GRAPH, staging / GRAPH, group if weights == "int4" else None)
+        gc.collect()
+        for name in (GRAPH, WEIGHTS):
+            (staging / name).replace(output / name)
         shutil.rmtree(staging)
+
+
+def _save_text_model(checkpoint: Path, folder: Path) -> None:
+    """As a checkpoint of its own, so that the other models cost no export."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    whole = AutoModelForImageTextToText.from_pretrained(checkpoint, trust_remote_code=False)
+    config = whole.config.get_text_config()
+    config.dtype, head = whole.dtype, whole.get_output_embeddings()
+    config.tie_word_embeddings = head.weight is whole.get_input_embeddings().weight
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    model.model, model.lm_head = whole.get_decoder(), head
+    model.save_pretrained(folder)
 
 
 def convert_tokenizer(folder: Path) -> None:
@@ -58,22 +98,3 @@ def convert_tokenizer(folder: Path) -> None:
         pair = openvino_tokenizers.convert_tokenizer(tokenizer, with_detokenizer=True)
     for model, name in zip(pair, (TOKENIZER, DETOKENIZER), strict=False):
         openvino.save_model(model, folder / name)
-
-
-def _quantise(graph: Path, target: Path, int4_group: int | None) -> None:
-    """Symmetric, with every layer alike, as the NPU needs. Embeddings and head are always int8."""
-    import nncf
-    import openvino
-
-    model = openvino.Core().read_model(graph)
-    if int4_group is None:
-        model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM)
-    else:
-        model = nncf.compress_weights(
-            model,
-            mode=nncf.CompressWeightsMode.INT4_SYM,
-            group_size=int4_group,
-            ratio=1.0,
-            backup_mode=nncf.BackupMode.INT8_SYM,
-        )
-    openvino.save_model(model, target, compress_to_fp16=False)

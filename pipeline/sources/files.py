@@ -14,6 +14,12 @@ from pipeline.store import Store, digest
 
 GRAPH = "openvino_model.xml"
 WEIGHTS = "openvino_model.bin"
+# A multimodal IR has this instead, and a graph for each of its inputs that token ids give.
+LANGUAGE_GRAPH = "openvino_language_model.xml"
+EMBEDDING_GRAPHS = {
+    "inputs_embeds": "openvino_text_embeddings_model.xml",
+    "per_layer_inputs": "openvino_text_embeddings_per_layer_model.xml",
+}
 TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
 CONFIG = "config.json"
@@ -67,6 +73,18 @@ class ModelFiles:
     just_exported: bool = field(default=False, compare=False)
 
     @property
+    def embeddings(self) -> dict[str, Path]:
+        """The other graphs of a multimodal IR, by the input that each fills."""
+        found = {name: self.folder / graph for name, graph in EMBEDDING_GRAPHS.items()}
+        is_multimodal = self.graph.name == LANGUAGE_GRAPH
+        return {name: graph for name, graph in found.items() if is_multimodal and graph.exists()}
+
+    @property
+    def ir_files(self) -> list[Path]:
+        graphs = [self.graph, *self.embeddings.values()]
+        return [file for graph in graphs for file in (graph, graph.with_suffix(".bin"))]
+
+    @property
     def text_folder(self) -> Path:
         """Holds the tokenizer's own files, its settings and the chat template."""
         return self.checkpoint or self.folder
@@ -74,7 +92,7 @@ class ModelFiles:
     def fingerprint(self, store: Store) -> str | None:
         """Of the content of the graph and the weights, or None if they have since changed."""
         with suppress(OSError):
-            hashes = [store.content_hash(self.graph), store.content_hash(self.weights)]
+            hashes = list(map(store.content_hash, self.ir_files))
             if stamp_of(self.graph, self.weights) == self.stamp:
                 return digest(hashes)
         return None
@@ -104,6 +122,16 @@ def names_in(folder: Path) -> set[str]:
     return {file.relative_to(folder).as_posix() for file in files if file.is_file()}
 
 
+def graphs_in(names: Collection[str]) -> list[str]:
+    """Those that text needs, the main one first. None if the model is a checkpoint."""
+    if GRAPH in names:
+        return [GRAPH]
+    if LANGUAGE_GRAPH not in names:
+        return []
+    first, *others = EMBEDDING_GRAPHS.values()
+    return [LANGUAGE_GRAPH, first, *(graph for graph in others if graph in names)]
+
+
 def text_files(names: Collection[str]) -> list[str]:
     """Those of ``names`` that say how text is read and written, and so do not affect the IR."""
     wanted = [
@@ -117,9 +145,8 @@ def text_files(names: Collection[str]) -> list[str]:
 def description_files(names: Collection[str]) -> list[str]:
     """Those of ``names`` that are needed, other than the weights."""
     wanted = [CONFIG, *text_files(names)]
-    if GRAPH in names:
-        graphs = (TOKENIZER, DETOKENIZER)
-        wanted += [GRAPH, *graphs, *(graph.replace(".xml", ".bin") for graph in graphs)]
+    if graphs := graphs_in(names):
+        wanted += [*graphs, TOKENIZER, DETOKENIZER, *map(_weights_of, (TOKENIZER, DETOKENIZER))]
     elif (first := _preferred_weights(names)) and first.endswith(".json"):
         wanted.append(first)
     return [name for name in wanted if name in names]
@@ -138,6 +165,8 @@ def copy_text_files(checkpoint: Path, export: Path) -> None:
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     """One copy of the weights, whichever formats ``names`` has. ``folder`` holds any index."""
+    if graphs := graphs_in(names):
+        return list(map(_weights_of, graphs))
     first = _preferred_weights(names)
     if first is None or not first.endswith(".json"):
         return [first] if first else []
@@ -147,7 +176,9 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def _weights_of(graph: str) -> str:
+    return graph.replace(".xml", ".bin")
+
+
 def _preferred_weights(names: Collection[str]) -> str | None:
-    if GRAPH in names:
-        return WEIGHTS
     return next((name for name in _CHECKPOINT_WEIGHTS if name in names), None)

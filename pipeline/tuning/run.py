@@ -101,7 +101,7 @@ class _Run:
             executor = engine.executor
         assert isinstance(executor, CallOutExecutor)
         self._tables, geometry = Tables(executor.graphs, executor.weights), executor.graphs.geometry
-        size, layers = geometry.hidden_size, len(geometry.layers)
+        size, layers = geometry.hidden_size, len(geometry.mixers)
         heads = 16 if size > 2048 else 8 if size > 256 else 2
         taps = (layers // 2, layers * 13 // 16, layers)
         self._shape = HeadShape(

@@ -64,14 +64,17 @@ def cold(llm, prompt, **options):
 
 
 def logprob_error(llm, reply, expected_logits):
+    return max(logprob_errors(llm, reply, expected_logits))
+
+
+def logprob_errors(llm, reply, expected_logits):
     """``expected_logits`` has a row for each token of the reply."""
     logits = np.asarray(expected_logits, np.float64)[:, : llm.vocabulary_size]
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    return max(
-        abs(candidate.logprob - row[candidate.token_id])
+    return [
+        max(abs(each.logprob - row[each.token_id]) for each in (entry.chosen, *entry.top))
         for entry, row in zip(reply.logprobs, expected, strict=True)
-        for candidate in (entry.chosen, *entry.top)
-    )
+    ]
 
 
 def error_against_transformers(llm, checkpoint, prompt, reply):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvcopy
-from pipeline.device import block_attention, call_out, kv_cache
+from pipeline.device import block_attention, call_out, kv_cache, recurrent_state
 from tests.engine.helpers import (
     FIRST_WINDOW,
     GREEDY,
@@ -17,6 +17,7 @@ from tests.engine.helpers import (
     cold,
     load,
     logprob_error,
+    logprob_errors,
     random_ids,
     shapes_of,
 )
@@ -48,6 +49,12 @@ WITHOUT = {
     ],
     "smollm3": [{"no_rope_layers": [1, 1, 1]}],
     "granite": [{"attention_multiplier": 0.25}, {"logits_scaling": 1.0}],
+    "qwen3.5": ["A_log", "conv1d", "k_norm"],
+    "granite4": ["A_log", "conv1d.bias", {"num_experts_per_tok": 1}],
+    "lfm2": ["conv.conv", {"rope_parameters": PLAIN_ROPE}],
+    "gemma4": [{"sliding_window": 25}, "embed_tokens_per_layer"],
+    "gpt-oss": ["sinks", "down_proj_bias", {"sliding_window": 25}, {"rope_parameters": PLAIN_ROPE}],
+    "bloom": ["query_key_value.bias"],
     "gpt2": ["wpe"],
     "opt": ["embed_positions"],
 }
@@ -63,8 +70,15 @@ def errors(llm, reference):
     reply = cold(llm, PROMPT, max_new_tokens=NEW_TOKENS, **GREEDY)
     ids = PROMPT + reply.token_ids[:-1]
     expected = logits_of(reference, ids)
-    prefill = np.abs(llm.logits(ids) - expected).max()
-    return prefill, logprob_error(llm, reply, expected[len(PROMPT) - 1 :])
+    prefill = np.abs(llm.logits(ids) - expected).max(axis=1)
+    decode = logprob_errors(llm, reply, expected[len(PROMPT) - 1 :])
+    # Where two experts nearly tie, the slightest rounding picks the other.
+    share = (
+        0.95
+        if any(".experts." in name or "_moe." in name for name in reference.state_dict())
+        else 1
+    )
+    return np.quantile(prefill, share), np.quantile(decode, share)
 
 
 def reference_without(checkpoint, feature):
@@ -103,12 +117,30 @@ def never_switch_rope(patch):
     patch.setattr(call_out.CallOutExecutor, "run", lambda e, call: run(e, replace(call, length=1)))
 
 
+def forget_the_state_after_each_call(patch):
+    patch.setattr(recurrent_state.RecurrentState, "swap", lambda state: None)
+
+
+def lose_the_distances(patch):
+    run = block_attention._Request.run
+
+    def flat(request, blocks, mask):
+        mask.data[mask.data > -1e9] = 0
+        run(request, blocks, mask)
+
+    patch.setattr(block_attention._Request, "run", flat)
+
+
 def faults_for(family):
     features = " ".join(RECIPES[family].features)
     yield lose_the_last_row_of_each_chunk
     yield lose_the_rows_at_a_new_window
     if "sliding window" in features:
         yield ignore_the_sliding_window
+    if "recurrent state" in features:
+        yield forget_the_state_after_each_call
+    if "ALiBi" in features:
+        yield lose_the_distances
     if "LongRoPE" in features:
         yield never_switch_rope
 
@@ -182,5 +214,5 @@ def test_longrope_follows_the_committed_length(tiny, name, monkeypatch):
 
     engine = llm._driver._engine
     for part in (engine.caches, engine._admission):
-        monkeypatch.setattr(part, "_is_long", lambda length: False)  # never recompute
+        monkeypatch.setattr(part, "_rope_step", lambda length: 0)  # never recompute
     assert error_across_the_switch() > CLEARLY_WRONG

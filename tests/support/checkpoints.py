@@ -61,7 +61,7 @@ def save_tokenizer(folder):
     tokenizer.save_pretrained(folder)
 
 
-def save_checkpoint(folder, model_type, settings):
+def save_checkpoint(folder, model_type, settings, gains=None):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -71,7 +71,8 @@ def save_checkpoint(folder, model_type, settings):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data = _lively(name, parameter.data, noise)
+        gain = next((gain for part, gain in (gains or {}).items() if part in name), 1)
+        parameter.data = gain * _lively(name, parameter.data, noise)
     model.save_pretrained(folder)
     save_tokenizer(folder)
 
@@ -81,6 +82,10 @@ def _lively(name, initial, noise):
     in_a_layer = any(part.isdigit() for part in name.split("."))
     if name.endswith("bias"):
         return 0.2 * noise
+    if name.endswith("A_log"):  # a recurrent state that fades slowly
+        return noise - 3
+    if name.endswith("sinks"):
+        return noise + 4
     if initial.ndim == 1:  # a norm, whose initial value (1, or 0 in Gemma) means a gain of one
         if not in_a_layer:
             return initial - 1 + noise  # random signs, or a tied head would echo the last token

@@ -15,6 +15,7 @@ from tests.support.recipes import RECIPES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOLS = ["optimum-intel", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers"]
+EXPORT_MODULES = ["calibration", "conversion", "gptq", "lfm2", "quantisation"]
 STORE = Store(
     os.environ.get("PIPELINE_TEST_MODELS")
     or platformdirs.user_cache_path("static-llm-pipeline-tests", appauthor=False)
@@ -37,10 +38,13 @@ def tiny_model(family, weights=None, *, int4_group=None, **config_overrides):
         int4_group = int4_group or min(128, settings.get("hidden_size") or settings["n_embd"])
 
     def build(folder):
-        checkpoints.save_checkpoint(folder / "checkpoint", recipe.model_type, settings)
+        checkpoints.save_checkpoint(
+            folder / "checkpoint", recipe.model_type, settings, recipe.gains
+        )
         _convert(folder / "checkpoint", folder / f"tiny-{family}", weights, int4_group)
 
-    key = [family, recipe.model_type, settings, weights, int4_group, _made_with(checkpoints)]
+    key = [family, recipe.model_type, settings, recipe.gains, weights, int4_group]
+    key += _made_with(checkpoints)
     folder = STORE.fetch("tiny", key, build, label=f"tiny {family} {weights}")
     return Exported(folder / "checkpoint", folder / f"tiny-{family}")
 
@@ -63,5 +67,6 @@ def _convert(*arguments):
 
 
 def _made_with(*modules):
-    sources = [STORE.content_hash(Path(module.__file__)) for module in (conversion, *modules)]
+    files = [Path(conversion.__file__).with_stem(name) for name in EXPORT_MODULES]
+    sources = [STORE.code_hash([*files, *(Path(module.__file__) for module in modules)])]
     return sources + [version(tool) for tool in TOOLS]

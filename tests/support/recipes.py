@@ -17,6 +17,7 @@ class Recipe:
     export: dict
     tiny: dict
     siblings: dict = field(default_factory=dict)
+    gains: dict = field(default_factory=dict)
 
 
 RECIPES = {

@@ -1,0 +1,79 @@
+"""Has a model write text of its own, and records what its projections read meanwhile."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+from jinja2 import TemplateError
+from tqdm import trange
+from transformers import PreTrainedTokenizerFast
+
+from pipeline.core import CORE
+from pipeline.sources.files import CONFIG, read_settings
+
+# Each begins one text. The model finishes the request, and then answers it.
+_REQUESTS = (
+    *(
+        "What is",
+        "What are the",
+        "Why do",
+        "Why did",
+        "How do I",
+        "How does",
+        "How many",
+        "Who was",
+    ),
+    *("Explain", "Compare", "Describe", "Summarize this", "Rewrite this", "Give me five", "Plan a"),
+    *("Write a story about", "Write an email to", "I need advice on", "Solve", "Calculate"),
+    *("Write a Python function", "Fix this JavaScript", "Write a SQL query", "Return JSON that"),
+    *("Translate into French", "¿Cuál es", "Warum ist", "请解释"),
+)
+_DOCUMENTS = ("The history of", "In this study, we", "import", "Chapter 1")
+_TOKENS = 256  # of each text
+_TEMPERATURE = 0.9
+_LARGEST = np.finfo(np.float16).max
+
+
+def record_inputs(
+    model: ov.Model, values: list[ov.Output], text_folder: Path, scratch: Path
+) -> list[Path]:
+    """For each of ``values``, a file with a row of fp16 for each token."""
+    outputs = [model.get_results()[0].input_value(0), *values]
+    tapped = ov.Model(outputs, model.get_sinks(), model.get_parameters())
+    compiled = CORE.compile_model(tapped, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    request, names = compiled.create_infer_request(), {n for p in model.inputs for n in p.names}
+    prompts, random = _prompts(text_folder), np.random.default_rng(0)
+    files = [scratch / f"inputs-{index}" for index in range(len(values))]
+    limit = read_settings(text_folder / CONFIG).get("max_position_embeddings") or _TOKENS
+    sampled = np.zeros(len(prompts), int)
+    for position in trange(min(_TOKENS, limit), desc="Writing text to fit int4 to", unit="step"):
+        pairs = zip(prompts, sampled, strict=True)
+        inputs = {
+            "input_ids": np.array([ids[position : position + 1] or [new] for ids, new in pairs]),
+            "attention_mask": np.ones((len(prompts), position + 1), np.int64),
+            "position_ids": np.full((len(prompts), 1), position),
+            "beam_idx": np.arange(len(prompts), dtype=np.int32),
+        }
+        given = {name: value for name, value in inputs.items() if name in names}
+        logits, *rows = request.infer(given, share_outputs=True).to_tuple()
+        for file, array in zip(files, rows, strict=True):
+            with file.open("ab") as stream:
+                stream.write(array.clip(-_LARGEST, _LARGEST).astype(np.float16).data)
+        sampled = np.argmax(logits[:, 0] / _TEMPERATURE + random.gumbel(size=logits[:, 0].shape), 1)
+    return files
+
+
+def _prompts(folder: Path) -> list[list[int]]:
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+
+    def as_request(text: str) -> list[int]:
+        with suppress(ValueError, TemplateError):  # it has no template that shows the text
+            chat = tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], tokenize=False
+            )
+            begun = str(chat)[: str(chat).rindex(text) + len(text)]
+            return tokenizer.encode(begun, add_special_tokens=False)
+        return tokenizer.encode(text)
+
+    return [*map(as_request, _REQUESTS), *map(tokenizer.encode, _DOCUMENTS)]

@@ -1,0 +1,75 @@
+"""Compresses an exported model's weights: symmetric, and every layer alike, as the NPU needs."""
+
+import gc
+from collections import defaultdict
+from pathlib import Path
+
+import nncf
+import numpy as np
+import openvino as ov
+from tqdm import tqdm
+
+from pipeline.core import CORE
+from pipeline.ir.nodes import of_type, redirect, upstream
+from pipeline.ir.weights import Projection, find_projections, packed
+from pipeline.sources.calibration import record_inputs
+from pipeline.sources.gptq import round_to_int4
+
+
+def quantise(graph: Path, target: Path, int4_group: int | None) -> None:
+    """Embeddings, the head and the routers of experts are int8 in any case."""
+    model = CORE.read_model(graph)
+    if int4_group is None:
+        model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM)
+    else:
+        # With each weight at its nearest value, it is good enough to show the layers' inputs.
+        rounded = target.with_stem("rounded")
+        ov.save_model(_nearest_int4(model, int4_group), rounded, compress_to_fp16=False)
+        model = CORE.read_model(rounded)
+        _refit(model, graph, int4_group, target.parent)
+    ov.save_model(model, target, compress_to_fp16=False)
+
+
+def _nearest_int4(model: ov.Model, group: int) -> ov.Model:
+    def is_matmul(node: ov.Node) -> bool:
+        return node.get_type_name() == "MatMul"
+
+    routers = filter(is_matmul, upstream(of_type(model.get_ops(), "TopK"), stop=is_matmul))
+    names = [node.get_friendly_name() for node in routers]
+    model = nncf.compress_weights(
+        model,
+        mode=nncf.CompressWeightsMode.INT4_SYM,
+        group_size=group,
+        ratio=1.0,
+        backup_mode=nncf.BackupMode.INT8_SYM,
+        ignored_scope=nncf.IgnoredScope(names=names),
+    )
+    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM) if names else model
+
+
+def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
+    """Experts stay as they are: each sees too few tokens."""
+    by_input: dict[ov.Output, list[Projection]] = defaultdict(list)
+    for projection in find_projections(model.get_ordered_ops()):
+        if projection.format.dtype == "int4" and projection.is_plain_matrix:
+            by_input[projection.node.input_value(0)].append(projection)
+    files = record_inputs(model, list(by_input), original.parent, scratch)
+    gc.collect()
+    pairs = list(zip(by_input.values(), files, strict=True))
+    for projections, file in tqdm(pairs, "Fitting int4 weights", unit="step"):
+        weights = _original_weights(original, projections)
+        inputs = np.fromfile(file, np.float16).reshape(-1, weights.shape[1])
+        file.unlink()
+        values, scales = round_to_int4(weights, inputs, group)
+        edges = np.cumsum([projection.stored.shape[0] for projection in projections])
+        parts = zip(projections, np.split(values, edges), np.split(scales, edges), strict=False)
+        for projection, own_values, own_scales in parts:
+            for old, new in ((projection.stored, own_values), (projection.scale, own_scales)):
+                assert old is not None
+                redirect(old, packed(new.reshape(old.shape), old.get_element_type()))
+
+
+def _original_weights(graph: Path, projections: list[Projection]) -> np.ndarray:
+    """Mapped anew each time, so that the pages which have been read do not add up."""
+    found = {p.node.friendly_name: p for p in find_projections(CORE.read_model(graph).get_ops())}
+    return np.concatenate([found[each.node.friendly_name].matrix() for each in projections])

@@ -30,9 +30,10 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> Callable[..., objec
     add(
         "--model",
         default=DEFAULT_MODEL,
-        help="a Hub id, or a folder with a checkpoint or an OpenVINO IR (default: %(default)s)",
+        help="a Hub id or URL, a folder, a GGUF file, owner/repo:Q4_K_M, or a model that Ollama "
+        "has (default: %(default)s)",
     )
-    add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
+    add("--weights", choices=WEIGHT_FORMATS, help="for a checkpoint or a GGUF file")
     add(
         "--cache-dir",
         metavar="FOLDER",

@@ -42,8 +42,13 @@ def open_model(config: Config, store: Store) -> Opened:
     properties = config.properties or {}
 
     def files_for(profile: Profile) -> ModelFiles:
-        groups = profile.int4_groups
-        return obtain(config.model, weights=config.weights, int4_groups=groups, store=store)
+        return obtain(
+            config.model,
+            weights=config.weights,
+            int4_groups=profile.int4_groups,
+            store=store,
+            gguf_weights=profile.gguf_weights,
+        )
 
     def on_cpu(reason: str | None, files: ModelFiles | None = None) -> Opened:
         own = _without_npu(properties) if reason else properties

@@ -89,6 +89,7 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
         properties=lambda role, geometry: {**_properties(npu, role, geometry), **overrides},
         allocate=_device_zeros if "NPU" in devices else mapped_zeros,
         weight_formats=_WEIGHT_FORMATS,
+        gguf_weights="int8",
         target=(npu.platform, npu.driver, str(npu.compiler)),
         helpers={"CPU": {"INFERENCE_PRECISION_HINT": "f32"}} if "CPU" in devices else {},
     )

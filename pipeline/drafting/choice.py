@@ -84,7 +84,7 @@ class Choice:
 
     def _named(self, name: str | Path) -> Predictor:
         path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib raises on an unknown user)
-        if os.path.isfile(path):  # noqa: PTH113  (pathlib raises on a name that is too long)
+        if os.path.isfile(path) and path.suffix.lower() != ".gguf":  # noqa: PTH113
             head = head_file.read(path)
             if _likeness(head, self._tables) < _RELATED_MODEL:
                 raise self._mismatch(name, "it was fitted to another model")

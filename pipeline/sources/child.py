@@ -1,15 +1,18 @@
-"""Runs an export in a child process, which gives torch's gigabytes back when it ends."""
+"""Exports and converts in a child process, which gives its gigabytes back when it ends."""
 
 import json
 import logging
 import os
+import re
 import sys
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from pipeline.children import child_process
-from pipeline.errors import ModelUnavailable
+from pipeline.children import ChildMain, child_process
+from pipeline.errors import InvalidInput, ModelUnavailable, UnsupportedModel
 from pipeline.sources import conversion
 
 _ENVIRONMENT = {
@@ -18,6 +21,8 @@ _ENVIRONMENT = {
     "PYTHONWARNINGS": "ignore",
     "TRANSFORMERS_VERBOSITY": "warning",  # _LoadWatcher reads its warnings
 }
+_OWN_ERRORS = {kind.__name__: kind for kind in (InvalidInput, ModelUnavailable, UnsupportedModel)}
+_SOURCE_LOCATION = re.compile(r"^.*\.[ch]pp:\d+:\n", re.MULTILINE)  # in OpenVINO's messages
 
 
 def can_run() -> bool:
@@ -25,37 +30,63 @@ def can_run() -> bool:
 
 
 def run(name: str, source: Path, output: Path, weights: str, group: int | None) -> None:
+    _run(f"export {name}", export_main, [str(source), str(output), weights, group])
+
+
+def convert_gguf(
+    name: str, parts: list[Path], output: Path, weights: str | None, int4_groups: tuple[int, ...]
+) -> None:
+    arguments = [name, list(map(str, parts)), str(output), weights, int4_groups]
+    _run(f"convert {name}", gguf_main, arguments)
+
+
+def _run(task: str, main: ChildMain, arguments: list[object]) -> None:
     """The child shows its progress on standard error, and reports a failure on standard output."""
-    request = json.dumps([str(source), str(output), weights, group])
-    with child_process(main, request, _ENVIRONMENT) as process:
+    with child_process(main, json.dumps(arguments), _ENVIRONMENT) as process:
         report, _ = process.communicate()
     if process.returncode == 0:
         return
     if not report:
         raise ModelUnavailable(
-            f"The export of {name} ended abruptly (status {process.returncode}), most likely for "
-            "lack of memory. Close other programs, or choose a ready-made OpenVINO IR."
+            f"Cannot {task}: the work ended abruptly (status {process.returncode}), most likely "
+            "for lack of memory. Close other programs, or choose a ready-made OpenVINO IR."
         )
-    error_number, reason = json.loads(report)
+    kind, error_number, reason = json.loads(report)
+    if kind in _OWN_ERRORS:
+        raise _OWN_ERRORS[kind](reason)
     if error_number:
         raise OSError(error_number, reason)  # the store explains these
     raise ModelUnavailable(
-        f"Cannot export {name}: {reason}\n"
+        f"Cannot {task}: {textwrap.shorten(reason, 400)}\n"
         "Check that its files are whole, or choose a ready-made OpenVINO IR."
     )
 
 
-def main(request: str, report: int) -> None:
+def export_main(request: str, report: int) -> None:
     source, output, weights, group = json.loads(request)
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    try:
+    with _reporting(report):
         _quieten_tools()
         conversion.convert_model(Path(source), Path(output), weights, group)
+
+
+def gguf_main(request: str, report: int) -> None:
+    with _reporting(report):
+        from pipeline.sources.gguf.conversion import convert  # which is slow to import
+
+        convert(*json.loads(request))
+
+
+@contextmanager
+def _reporting(report: int) -> Iterator[None]:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        yield
     except Exception as error:
-        while isinstance(error.__cause__, Exception):
+        while isinstance(error.__cause__, Exception) and type(error).__name__ not in _OWN_ERRORS:
             error = error.__cause__
-        reason = textwrap.shorten(str(error) or type(error).__name__, 400)
-        os.write(report, json.dumps([getattr(error, "errno", None), reason]).encode())
+        kind = type(error).__name__
+        reason = _SOURCE_LOCATION.sub("", str(error)) or kind
+        os.write(report, json.dumps([kind, getattr(error, "errno", None), reason]).encode())
         sys.exit(1)
 
 

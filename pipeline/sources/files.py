@@ -132,6 +132,11 @@ def graphs_in(names: Collection[str]) -> list[str]:
     return [LANGUAGE_GRAPH, first, *(graph for graph in others if graph in names)]
 
 
+def has_weights(names: Collection[str]) -> bool:
+    """Those of a checkpoint or an IR."""
+    return bool(graphs_in(names) or _preferred_weights(names))
+
+
 def text_files(names: Collection[str]) -> list[str]:
     """Those of ``names`` that say how text is read and written, and so do not affect the IR."""
     wanted = [

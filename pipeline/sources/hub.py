@@ -5,16 +5,24 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import parse_qs, unquote
 
 from pipeline.errors import ModelUnavailable, PipelineError, StorageError
 from pipeline.sources import files
+from pipeline.sources.gguf import names as gguf
 from pipeline.store import Store, is_disk_full
 
 log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
+_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<id>[^/:?#]+/[^/:?#]+)(?::(?P<type>[^/?#]+))?"
+    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]*))?)?/?"
+    r"(?:\?(?P<query>[^#]*))?(?:#.*)?"
+)
 _LISTING_SECONDS = 30
 
 
@@ -22,15 +30,70 @@ def is_hub_id(text: str) -> bool:
     return _HUB_ID.fullmatch(text) is not None
 
 
-def find_on_disk(hub_id: str) -> Path | None:
-    """A complete download, found by the cache's documented layout: the client is slow to import."""
-    repository = _cache_folder() / f"models--{hub_id.replace('/', '--')}"
-    try:
-        commit = (repository / "refs" / "main").read_text(encoding="utf-8").strip()
-        folder = repository / "snapshots" / commit
-        names = files.names_in(folder)
-    except OSError:
+@dataclass(frozen=True)
+class Address:
+    hub_id: str
+    gguf: str | None = None  # a file's name, or its type
+    revision: str = "main"
+
+    @classmethod
+    def parse(cls, text: str) -> Address | None:
+        """From an id, ``owner/name:Q4_K_M``, or the URL of a model or of one of its files."""
+        if not (url := _URL.fullmatch(text.strip())):
+            hub_id, _, wanted = text.partition(":")
+            return cls(hub_id, wanted or None) if is_hub_id(hub_id) else None
+        shown = parse_qs(url["query"] or "").get("show_file_info", [""])[0]
+        file = unquote(url["file"] or shown)
+        wanted = url["type"] or (file if file.lower().endswith(".gguf") else None)
+        revision = unquote(url["revision"] or "main")
+        is_plain = is_hub_id(url["id"]) and ".." not in revision
+        return cls(url["id"], wanted, revision) if is_plain else None
+
+
+class OnlyGguf(ModelUnavailable):
+    """The repository has GGUF files, and no checkpoint or IR."""
+
+
+def find_gguf(address: Address) -> Path | None:
+    """The first file of a whole download."""
+    if not (folder := _snapshot(address.hub_id, address.revision)):
         return None
+    names = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
+    found = gguf.matching(gguf.models_among(names), address.gguf)
+    is_whole = len(found) == 1 and names.issuperset(gguf.parts_of(found[0]))
+    return folder / found[0] if is_whole else None
+
+
+def download_gguf(address: Address) -> Path:
+    """Fetches the files of that one model, and returns the first."""
+    from huggingface_hub import model_info
+
+    hub_id, revision = address.hub_id, None if address.revision == "main" else address.revision
+    with _explaining(hub_id):
+        info = model_info(hub_id, revision=revision, timeout=_LISTING_SECONDS)
+        models = gguf.models_among(file.rfilename for file in info.siblings or [])
+        chosen = gguf.choose(hub_id, models, address.gguf)
+        # The Hub describes one of the files, which may be a projector for images.
+        if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
+            gguf.check_architecture(hub_id, architecture)
+        log.info("Downloading %s from %s...", chosen, hub_id)
+        return [_fetch(hub_id, part, revision) for part in gguf.parts_of(chosen)][0]  # noqa: RUF015
+
+
+def _snapshot(hub_id: str, revision: str = "main") -> Path | None:
+    """Found by the cache's documented layout, because the client is slow to import."""
+    repository = _cache_folder() / f"models--{hub_id.replace('/', '--')}"
+    with suppress(OSError):
+        revision = (repository / "refs" / revision).read_text(encoding="utf-8").strip()
+    folder = repository / "snapshots" / revision
+    return folder if os.access(folder, os.R_OK) else None
+
+
+def find_on_disk(hub_id: str) -> Path | None:
+    """A complete download of a checkpoint or an IR."""
+    if not (folder := _snapshot(hub_id)):
+        return None
+    names = files.names_in(folder)
     weights = files.weight_files(folder, names)
     has_tokenizer = not names.isdisjoint([*files.VOCABULARIES, files.TOKENIZER])
     return folder if weights and has_tokenizer and names >= {files.CONFIG, *weights} else None
@@ -48,10 +111,12 @@ def download(
     """
     with _explaining(hub_id):
         names = _listing(hub_id)
+        if gguf.models_among(names) and not files.has_weights(names):
+            raise OnlyGguf(f"{hub_id} has only GGUF files.")
         if files.CONFIG not in names:
             raise ModelUnavailable(
-                f"{hub_id} has no {files.CONFIG}. Choose a transformers checkpoint or an OpenVINO "
-                "IR; GGUF files and adapters do not run here."
+                f"{hub_id} has no {files.CONFIG}. Choose a transformers checkpoint, an OpenVINO "
+                "IR or a GGUF file; adapters do not run here."
             )
         folder = _fetch(hub_id, files.CONFIG).parent  # named after the commit
         for name in files.description_files(names):

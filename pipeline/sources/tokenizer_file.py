@@ -25,7 +25,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         if file.name == files.TOKENIZER_FILE:
             tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
         else:
-            tokenizer = _from_sentencepiece(file.read_bytes(), tokenizer_settings(folder))
+            tokenizer = from_sentencepiece(file.read_bytes(), tokenizer_settings(folder))
     except Exception as error:  # tokenizers raises no narrower kind
         raise ModelUnavailable(
             f"Cannot read {file} ({error!s:.200}). Get the model again (in a clone: git lfs pull)."
@@ -53,10 +53,10 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     return tokenizer
 
 
-def _from_sentencepiece(content: bytes, settings: dict[str, Any]) -> Tokenizer:
+def from_sentencepiece(content: bytes, settings: dict[str, Any]) -> Tokenizer:
     """transformers can convert one too, but leaves out the dummy space of some."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-    from tokenizers import AddedToken, Regex, Tokenizer, decoders, processors
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders
     from tokenizers import normalizers as change
     from tokenizers.pre_tokenizers import Metaspace
 
@@ -85,11 +85,16 @@ def _from_sentencepiece(content: bytes, settings: dict[str, Any]) -> Tokenizer:
     )
     ids = {"bos": model.trainer_spec.bos_id, "eos": model.trainer_spec.eos_id}
     used = {n: i for n, i in ids.items() if i >= 0 and settings.get(f"add_{n}_token", n == "bos")}
-    tokenizer.post_processor = processors.TemplateProcessing(
-        [name for name in ("bos", "$A", "eos") if name == "$A" or name in used],
-        special_tokens=list(used.items()),
-    )
+    tokenizer.post_processor = surrounded_by(used)
     return tokenizer
+
+
+def surrounded_by(ids: dict[str, int]) -> Any:
+    """The step that puts "bos" before a text and "eos" after it, if ``ids`` has them."""
+    from tokenizers.processors import TemplateProcessing
+
+    names = [name for name in ("bos", "$A", "eos") if name == "$A" or name in ids]
+    return TemplateProcessing(names, special_tokens=list(ids.items()))
 
 
 def _vocabulary_model(model: Any) -> Any:

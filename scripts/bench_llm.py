@@ -39,6 +39,7 @@ from pipeline.sources import WEIGHT_FORMATS
 from llm_bench import batches, footprint, machine, overhead, results, speed, tables
 from llm_bench.bench import Bench
 from llm_bench.lineup import ENGINES, OURS
+from llm_bench.models import GGUF_TYPES
 from llm_bench.prompts import WORKLOADS, texts
 
 log = logging.getLogger("pipeline.bench")
@@ -81,7 +82,11 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument_group("what to run").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
-    add("--weights", choices=WEIGHT_FORMATS, help="format to export a checkpoint to")
+    add(
+        "--weights",
+        choices=WEIGHT_FORMATS + GGUF_TYPES,
+        help="format to export a checkpoint to, or the type of one GGUF file for us and llama.cpp",
+    )
     add("--draft", metavar="MODEL", help="a smaller checkpoint, for ours and the -draft engines")
     add("--device", choices=("CPU", "NPU"), default="CPU", help="for ours and genai-static")
     add("--parts", nargs="+", choices=[*PARTS, "all"], metavar="PART", help="listed above, or all")

@@ -1,5 +1,7 @@
 """Measures how far each weight format is from transformers in f32, beside optimum-intel.
 
+For a GGUF type, the peer is llama.cpp on the same file.
+
 Every engine reads the same chats. At each position its distribution for the next token is compared
 with the reference's: KL(reference || engine) in nats, and whether the likeliest token is the same.
 """
@@ -17,7 +19,6 @@ from pipeline.api import CACHE_TYPES
 from pipeline.cli import DEFAULT_MODEL, run_command
 from pipeline.sources import WEIGHT_FORMATS, ModelFiles
 from pipeline.sources.child import can_run as has_export_extra
-from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 
 # isort: split
@@ -30,7 +31,10 @@ from llm_bench.results import write_json
 log = logging.getLogger("pipeline.bench")
 
 Logits = Callable[[list[int]], np.ndarray]
-OPTIMUM = "optimum-intel"
+OPTIMUM, LLAMA = "optimum-intel", "llama.cpp"
+OPENING_TOKENS = (
+    30  # of a chat, which are the template's own. The first alone can outweigh the rest.
+)
 _ROWS_AT_ONCE = 64
 
 
@@ -74,8 +78,10 @@ def score(logits: Logits, texts: list[list[int]], references: list[np.ndarray]) 
         divergences.append(divergence(reference[:, :width], found[:, :width]))
         agreements.append(reference.argmax(axis=1) == found.argmax(axis=1))
     kl = np.concatenate(divergences)
+    later = np.concatenate([each[OPENING_TOKENS:] for each in divergences])
     return {
         "mean_kl": float(kl.mean()),
+        "mean_kl_after_opening": float(later.mean()) if len(later) else 0.0,
         "standard_error": float(kl.std() / len(kl) ** 0.5),
         "p99_kl": float(np.quantile(kl, 0.99)),
         "top_token_agreement": float(np.concatenate(agreements).mean()),
@@ -105,11 +111,32 @@ def reference_logits(checkpoint: Path, texts: list[list[int]]) -> list[np.ndarra
     return list(map(logits_of(model), texts))
 
 
-def engines(args: argparse.Namespace, model: ModelFiles) -> Iterator[tuple[str, Logits]]:
+def llama_logits(file: Path, context: int) -> Logits:
+    from llama_cpp import Llama
+
+    model = Llama(str(file), logits_all=True, n_ctx=context, verbose=False)
+
+    def logits(ids: list[int]) -> np.ndarray:
+        model.reset()
+        model.eval(ids)
+        return model.scores[: len(ids)]
+
+    return logits
+
+
+def engines(
+    args: argparse.Namespace, model: ModelFiles, weights: str, store: Store
+) -> Iterator[tuple[str, Logits]]:
     for kv in args.kv:
         with StaticLLMPipeline(model.folder, args.device, kv=kv, cache_dir=args.cache_dir) as llm:
             yield f"ours, {kv} cache", llm.logits
-    if args.optimum:
+    if weights in models.GGUF_TYPES:
+        file = models.gguf_for(args.model, weights, store)
+        for other in args.convert_to:
+            with StaticLLMPipeline(file, args.device, other, cache_dir=args.cache_dir) as llm:
+                yield f"ours, as {other}", llm.logits
+        yield LLAMA, llama_logits(file, args.tokens)
+    elif args.optimum:
         from optimum.intel import OVModelForCausalLM
 
         # It would otherwise write a compiled model into the IR's folder.
@@ -122,7 +149,13 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a checkpoint's Hub id or folder")
     add("--device", choices=("CPU", "NPU"), default="CPU", help="ours; optimum-intel uses the CPU")
-    add("--weights", nargs="+", choices=WEIGHT_FORMATS, default=["fp16", "int8", "int4"])
+    add(
+        "--weights",
+        nargs="+",
+        choices=WEIGHT_FORMATS + models.GGUF_TYPES,
+        default=["fp16", "int8", "int4"],
+    )
+    add("--convert-to", nargs="+", choices=WEIGHT_FORMATS, default=[], help="GGUF files, also")
     add("--kv", nargs="+", choices=CACHE_TYPES, default=CACHE_TYPES)
     add("--optimum", action=argparse.BooleanOptionalAction, default=True, help="run the peer")
     add("--tokens", type=int, default=1000, help="positions to compare (default: %(default)s)")
@@ -137,16 +170,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def row(result: dict[str, Any], results: list[dict[str, Any]]) -> list[str]:
     same_weights = {r["engine"]: r["mean_kl"] for r in results if r["weights"] == result["weights"]}
-    others = (OPTIMUM, "ours, fp16 cache")
+    others = (LLAMA if LLAMA in same_weights else OPTIMUM, "ours, fp16 cache")
     return [
         result["weights"],
         result["engine"],
         f"{result['mean_kl']:.5f} ± {result['standard_error']:.5f}",
+        f"{result['mean_kl_after_opening']:.5f}",
         f"{result['p99_kl']:.4f}",
         f"{result['top_token_agreement']:.1%}",
         *(
             f"{result['mean_kl'] - same_weights[other]:+.5f}"
-            if other in same_weights and result["engine"] not in (other, OPTIMUM)
+            if other in same_weights and result["engine"] not in (other, OPTIMUM, LLAMA)
             else ""
             for other in others
         ),
@@ -170,15 +204,23 @@ def main() -> None:
         "machine": machine.describe(),
         "results": results,
     }
-    for weights, model in {weight_format(model.graph): model for model in exports}.items():
-        for name, logits in engines(args, model):
+    formats = map(models.format_of, exports, args.weights, strict=True)
+    for weights, model in dict(zip(formats, exports, strict=True)).items():
+        for name, logits in engines(args, model, weights, store):
             results.append({"weights": weights, "engine": name, **score(logits, texts, references)})
             log.info("%s weights, %s: mean KL %.5f", weights, name, results[-1]["mean_kl"])
             if args.json:
                 write_json(args.json, report)
     print(f"{exports[0].name} on {args.tokens:,} tokens, against transformers in f32\n")
-    headings = ["Weights", "Engine", "Mean KL", "99th percentile", "Same top token"]
-    headings += [f"KL over {OPTIMUM}", "KL over fp16 cache"]
+    headings = [
+        "Weights",
+        "Engine",
+        "Mean KL",
+        "After the opening",
+        "99th percentile",
+        "Same top token",
+    ]
+    headings += ["KL over the peer", "KL over fp16 cache"]
     print(table(headings, [row(result, results) for result in results]))
 
 

@@ -29,6 +29,7 @@ class KVLayout:
     kv: str
     layers: tuple[LayerLayout, ...]
     bytes_per_token: int
+    state_bytes: int  # of the recurrent state, and of each of its checkpoints
     tokens: int  # in the cache now
     window: int  # the one that the shapes and strides are for
     windows: tuple[int, ...]
@@ -63,6 +64,7 @@ def layout_of(executor: Executor, cache: KVCache) -> KVLayout:
         kv=graphs.kv,
         layers=tuple(layers),
         bytes_per_token=sum(graphs.layer_bytes),
+        state_bytes=graphs.geometry.state_bytes,
         tokens=len(cache.tokens),
         window=window,
         windows=shapes.windows,

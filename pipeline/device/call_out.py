@@ -26,9 +26,9 @@ from pipeline.device.scans import Scans
 from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Attend, Buffers, Stage
 from pipeline.errors import NumericalError
-from pipeline.graph.mapped import MappedFile
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, tap_name
 from pipeline.graph.static import HEAD, Graphs, segment_name
+from pipeline.ir.mapped import MappedFile
 from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
 

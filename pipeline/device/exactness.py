@@ -13,9 +13,9 @@ from pipeline.device.executor import explaining
 from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes
 from pipeline.device.stages import Buffers, Stage
-from pipeline.graph.mapped import MappedFile
 from pipeline.graph.spec import call_out_names
 from pipeline.graph.static import Graphs, segment_name
+from pipeline.ir.mapped import MappedFile
 from pipeline.store import Store, digest
 
 # Every other row count must agree with this one, so that no setting changes a reply.

@@ -10,10 +10,10 @@ import openvino.opset13 as ops
 
 from pipeline.config import Properties
 from pipeline.core import CORE
-from pipeline.graph.mapped import MappedFile
 from pipeline.graph.segments import ENABLED, pin_rows, port_name_parts, side_by_side
 from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, call_out_names, mixed_name, tap_name
 from pipeline.graph.static import Graphs, segment_name
+from pipeline.ir.mapped import MappedFile
 from pipeline.ir.nodes import model_of, result
 
 # Takes a segment's index, the inputs of the call-out after it, and that call-out's output.

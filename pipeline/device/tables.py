@@ -7,8 +7,8 @@ import openvino as ov
 
 from pipeline.device.stages import Stage
 from pipeline.errors import UnsupportedModel
-from pipeline.graph.mapped import MappedFile
 from pipeline.graph.static import TABLES, Graphs
+from pipeline.ir.mapped import MappedFile
 from pipeline.ir.weights import Projection, find_projections, find_tables
 
 

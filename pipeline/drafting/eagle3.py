@@ -7,8 +7,8 @@ import numpy as np
 from pipeline.drafting.head_file import HeadWeights, quantised
 from pipeline.errors import InvalidInput, UnsupportedModel
 from pipeline.graph.draft_head import HeadShape, Tensors
-from pipeline.graph.mapped import MappedFile
 from pipeline.graph.static import cause_of
+from pipeline.ir.mapped import MappedFile
 from pipeline.ir.nodes import constant_value, of_type
 from pipeline.ir.weights import find_projections
 from pipeline.sources import ModelFiles

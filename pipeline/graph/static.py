@@ -14,7 +14,6 @@ import openvino as ov
 from pipeline.config import CacheType
 from pipeline.core import CORE
 from pipeline.errors import ModelUnavailable, StorageError, UnsupportedModel
-from pipeline.graph.mapped import MappedFile
 from pipeline.graph.multimodal import for_text
 from pipeline.graph.spec import (
     HIDDEN,
@@ -27,6 +26,7 @@ from pipeline.graph.spec import (
     cache_tensors,
     mask_name,
 )
+from pipeline.ir.mapped import MappedFile
 from pipeline.ir.nodes import check_fixed
 from pipeline.sources import ModelFiles
 from pipeline.store import Store

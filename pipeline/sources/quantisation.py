@@ -10,6 +10,7 @@ import openvino as ov
 from tqdm import tqdm
 
 from pipeline.core import CORE
+from pipeline.ir.mapped import MappedFile
 from pipeline.ir.nodes import of_type, redirect, upstream
 from pipeline.ir.weights import Projection, find_projections, packed
 from pipeline.sources.calibration import record_inputs
@@ -55,9 +56,13 @@ def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
             by_input[projection.node.input_value(0)].append(projection)
     files = record_inputs(model, list(by_input), original.parent, scratch)
     gc.collect()
+    mapped = MappedFile(original.with_suffix(".bin"))
+    found = find_projections(mapped.read_model(original).get_ops())
+    originals = {projection.node.friendly_name: projection for projection in found}
     pairs = list(zip(by_input.values(), files, strict=True))
     for projections, file in tqdm(pairs, "Fitting int4 weights", unit="step"):
-        weights = _original_weights(original, projections)
+        weights = np.concatenate([originals[p.node.friendly_name].matrix() for p in projections])
+        mapped.release_pages()
         inputs = np.fromfile(file, np.float16).reshape(-1, weights.shape[1])
         file.unlink()
         values, scales = round_to_int4(weights, inputs, group)
@@ -67,9 +72,3 @@ def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
             for old, new in ((projection.stored, own_values), (projection.scale, own_scales)):
                 assert old is not None
                 redirect(old, packed(new.reshape(old.shape), old.get_element_type()))
-
-
-def _original_weights(graph: Path, projections: list[Projection]) -> np.ndarray:
-    """Mapped anew each time, so that the pages which have been read do not add up."""
-    found = {p.node.friendly_name: p for p in find_projections(CORE.read_model(graph).get_ops())}
-    return np.concatenate([found[each.node.friendly_name].matrix() for each in projections])

@@ -104,7 +104,8 @@ def _content(content: object, where: str) -> str:
                 texts.append(text)
             case _:
                 raise InvalidInput(
-                    f"{where}.content has a part that is not text. The model reads only parts "
+                    f"{where}.content has a part that is not text. Images, audio and files are not "
+                    "read, even by a model that was trained on them. Give only parts "
                     'like {"type": "text", "text": "Hello"}.'
                 )
     return "\n".join(texts)

@@ -17,7 +17,6 @@ from llm_bench.prompts import Prompts
 from llm_bench.results import Run
 from llm_bench.timing import Request
 from pipeline import PipelineError
-from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 
 log = logging.getLogger("pipeline.bench")
@@ -36,7 +35,7 @@ class Bench:
         store = Store(args.cache_dir)
         model = models.exported(args.model, args.weights, args.device, store)
         draft = models.exported(args.draft, "int8", "CPU", store) if args.draft else None
-        weights, threads = weight_format(model.graph), machine.thread_count()
+        weights, threads = models.format_of(model, args.weights), machine.thread_count()
         self.prompts = Prompts(model, store)
         self.run = Run(
             model=model.name,

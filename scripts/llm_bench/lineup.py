@@ -65,18 +65,16 @@ def genai_specs(args: Namespace, model: ModelFiles, draft: ModelFiles | None) ->
 def llama_specs(
     args: Namespace, weights: str, prompts: Prompts, threads: int, store: Store
 ) -> list[Spec]:
-    if not (find_spec("llama_cpp") and find_spec("gguf")):
+    if not find_spec("llama_cpp"):
         raise MissingExtra("llama.cpp", "bench")
     import llama_cpp
-
-    from llm_bench.gguf_file import gguf_of
 
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     if args.isa:
         check_llama_build(args.isa, llama_cpp.llama_print_system_info().decode())
     try:
-        file = args.gguf or gguf_of(models.checkpoint_of(args.model), weights, store)
-        draft = args.draft and str(gguf_of(models.checkpoint_of(args.draft), "int8", store))
+        file = args.gguf or models.gguf_for(args.model, weights, store)
+        draft = args.draft and str(models.gguf_for(args.draft, "int8", store))
     except PipelineError as error:
         raise InvalidInput(f"No file for llama.cpp: {error}. Give one with --gguf.") from error
     longest = max(2048, *args.lengths) + max(args.reply_tokens, LENGTHS_REPLY)

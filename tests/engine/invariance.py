@@ -76,6 +76,9 @@ def check_alternatives(llm, ids, compare=np.testing.assert_array_equal):
 
         cache = caches.acquire(texts[-1], most=len(before))
         cache = caches.fitted(cache, len(before) + rows)
+        while cache.recurrent and (rest := before[len(cache.tokens) :][:rows]):
+            executor.run(Call([Part(cache, rest, 0)], rows, len(ids)))
+            executor.commit(cache, 0, rest)
         assert cache.tokens == before
         executor.run(Call([Part(cache, chain + others, rows, replaces)], rows, len(ids)))
         wanted = [len(chain) - 1, len(chain), rows - 1]

@@ -29,8 +29,7 @@ from tests.engine.helpers import (
 )
 from tests.engine.invariance import REPETITIVE
 from tests.engine.test_misuse import POISON, poisoning
-from tests.engine.variants import edited, unlisted
-from tests.support.recipes import RECIPES
+from tests.engine.variants import edited
 
 SHORT = SAMPLED | {"max_new_tokens": 12}
 PROMPTS = [random_ids(5 + 23 * index, seed=index) for index in range(12)]
@@ -71,7 +70,13 @@ def with_room_for(monkeypatch, blocks):
 
 @pytest.mark.parametrize(
     ("family", "weights", "blocks"),
-    [("llama", None, 99), ("llama", "int4", 5), ("mistral", "int8", 99), ("phi4-mini", None, 4)],
+    [
+        ("llama", None, 99),
+        ("llama", "int4", 5),
+        ("mistral", "int8", 99),
+        ("phi4-mini", None, 4),
+        ("granite4", None, 99),
+    ],
 )
 def test_random_arrivals_and_departures_change_no_reply(tiny, monkeypatch, family, weights, blocks):
     fresh = load(tiny(family, weights).ir, speculate=False)
@@ -255,15 +260,6 @@ def test_only_the_latest_conversations_are_kept_however_much_memory_is_spare(tin
             llm.generate(prompt, max_new_tokens=1)
         assert len(engine_of(llm).caches._kept.states) == 64
         assert llm.generate(prompts[40], max_new_tokens=1).cached_tokens == 19
-
-
-def test_a_mixture_of_experts_answers_alike_whatever_came_before():
-    experts = {"num_local_experts": 2, "num_experts_per_tok": 1}
-    with load(unlisted("mixtral", **RECIPES["mistral"].tiny | experts).ir) as llm:
-        first = outcome(cold(llm, PROMPTS[0], **SHORT))
-        llm.logits(PROMPTS[1])
-        assert outcome(cold(llm, PROMPTS[0], **SHORT)) == first
-        assert shapes_of(llm).head_rows == (1,)  # a spare row would keep another request's
 
 
 def test_one_requests_nan_or_error_touches_no_other(tiny, tmp_path):

@@ -13,13 +13,21 @@ from pipeline.device import block_attention, call_out, kv_cache, recurrent_state
 from tests.engine.helpers import (
     FIRST_WINDOW,
     GREEDY,
+    SAMPLED,
     TOLERANCE,
     cold,
     load,
     logprob_error,
     logprob_errors,
+    outcome,
     random_ids,
     shapes_of,
+)
+from tests.engine.invariance import (
+    REPETITIVE,
+    check_alternatives,
+    check_every_position,
+    repetitive_prompt,
 )
 from tests.support.recipes import FAMILIES, RECIPES
 from tests.support.reference import reference_model
@@ -161,6 +169,28 @@ def test_it_matches_transformers(family):
     assert shapes.rows[-1] < len(PROMPT)
     assert len(PROMPT) < shapes.windows[0] < len(PROMPT) + NEW_TOKENS - 1
     assert max(errors(llm, reference_model(checkpoint))) < TOLERANCE
+
+
+def test_it_is_exact_with_drafts_in_a_batch_and_after_a_restore(family, tmp_path):
+    _, llm, _ = family
+    check_every_position(llm, PROMPT[:70])
+    check_alternatives(llm, PROMPT[:30])
+    prompts = [repetitive_prompt(60), repetitive_prompt(33)]
+    options = SAMPLED | REPETITIVE | {"max_new_tokens": 16}
+    replies = [cold(llm, prompt, **options) for prompt in prompts]
+    assert replies[0].tokens_per_step > 1
+    assert (
+        logprob_error(llm, replies[0], llm.logits(prompts[0] + replies[0].token_ids)[59:-1]) < 1e-4
+    )
+    assert list(map(outcome, llm.generate_many(prompts, **options))) == list(map(outcome, replies))
+
+    longer = prompts[1] + cold(llm, prompts[1], **options).token_ids + [9, 8]
+    llm.save(tmp_path / "chat")
+    expected = cold(llm, longer, **options)
+    llm.reset()
+    assert llm.restore(tmp_path / "chat").cache_used
+    warm = llm.generate(longer, **options)
+    assert (warm.cached_tokens, outcome(warm)) == (len(longer) - 3, outcome(expected))
 
 
 def test_a_fault_in_the_engine_would_be_noticed(family):

@@ -10,8 +10,8 @@ SHAPES = Shapes(1, (8, 32, 128), windows=(256, 512), max_context=500, balance=10
 DECODE = Demand(9, 1, decodes=True)
 
 
-def new_scheduler(rope_switch=None, costs=None):
-    return Scheduler(SHAPES, rope_switch, costs or Costs(SHAPES))
+def new_scheduler(rope_switches=(), costs=None):
+    return Scheduler(SHAPES, rope_switches, costs or Costs(SHAPES))
 
 
 def timed(one_row, eight_rows, attention=0.0):

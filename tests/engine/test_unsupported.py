@@ -10,9 +10,9 @@ import pytest
 from openvino.op.util import Variable, VariableInfo
 
 from pipeline import StaticLLMPipeline, UnsupportedModel
+from pipeline.device import bring_up
 from pipeline.ir.nodes import floats, parameter
-from tests.engine.variants import edited, nodes, rewire, unlisted
-from tests.support.recipes import RECIPES
+from tests.engine.variants import edited, nodes, rewire
 
 SDPA = "ScaledDotProductAttention"
 
@@ -71,6 +71,14 @@ def let_tokens_look_ahead(model):
     rewire(nodes(model, SDPA)[0].input_value(3), lambda mask: ops.maximum(mask, floats(0)))
 
 
+def favour_every_other_slot(model):
+    def biased(mask):
+        slots = ops.cum_sum(ops.add(ops.multiply(mask, floats(0)), floats(1)), np.int32(3))
+        return ops.add(mask, ops.floor_mod(slots, floats(2)))
+
+    rewire(nodes(model, SDPA)[0].input_value(3), biased)
+
+
 @pytest.mark.parametrize(
     ("edit", "part"),
     [
@@ -82,6 +90,7 @@ def let_tokens_look_ahead(model):
         (unfuse(2), "matched nothing"),
         (unfuse(1), "1 of the model's 2 layers"),
         (let_tokens_look_ahead, "neither causal nor a sliding window"),
+        (favour_every_other_slot, "a bias other than ALiBi"),
     ],
 )
 def test_an_edited_ir_is_refused(tiny, tmp_path, edit, part):
@@ -90,25 +99,18 @@ def test_an_edited_ir_is_refused(tiny, tmp_path, edit, part):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "part"),
-    [
-        ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}, "ALiBi"),
-        (
-            "gpt_oss",
-            RECIPES["mistral"].tiny
-            | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
-            "attention sinks",
-        ),
-    ],
+    ("family", "part"),
+    [("lfm2", "recurrent state"), ("gpt-oss", "a mixture of experts"), ("bloom", "ALiBi")],
 )
-def test_a_real_model_is_refused_from_its_config_and_from_its_graph(
-    model_type, settings, part, tmp_path
+def test_what_the_npu_cannot_run_goes_to_the_cpu_before_any_compile(
+    tiny, monkeypatch, family, part
 ):
-    model = unlisted(model_type, **settings)
-    for folder in (model.checkpoint, with_config(model.ir, tmp_path, model_type="unheard_of")):
-        with pytest.raises(UnsupportedModel, match=part):
-            StaticLLMPipeline(folder, "CPU", cache_dir=tmp_path / "cache")
-    assert not (tmp_path / "cache" / "exports").exists()
+    monkeypatch.delattr(bring_up, "Compiler")
+    options = {"properties": {"NPUW_DEVICES": "CPU"}}
+    llm = StaticLLMPipeline(tiny(family).ir, "auto", **options)
+    assert (llm.device, part in llm.device_reason) == ("CPU", True)
+    with pytest.raises(UnsupportedModel, match=part):
+        StaticLLMPipeline(tiny(family).ir, "NPU", **options)
 
 
 @pytest.mark.parametrize(("device", "properties"), [("CPU", {}), ("NPU", {"NPUW_DEVICES": "CPU"})])

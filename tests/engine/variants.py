@@ -11,8 +11,8 @@ from tests.support.models import tiny_model
 from tests.support.recipes import RECIPES, Recipe
 
 
-def unlisted(model_type, **settings):
-    recipe = Recipe(model_type, model_type, [], [], [], {"weights": "fp32"}, settings)
+def unlisted(model_type, weights="fp32", **settings):
+    recipe = Recipe(model_type, model_type, [], [], [], {"weights": weights}, settings)
     with mock.patch.dict(RECIPES, {model_type: recipe}):
         return tiny_model(model_type)
 

@@ -13,6 +13,7 @@ import pytest
 from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 from tests.sources.first_release import as_first_release, name_llamas_class
+from tests.support.gguf_files import written
 from tests.support.hub import running_hub
 from tests.support.plain_openvino import plain_logits
 from tests.support.recipes import PROJECT
@@ -172,7 +173,7 @@ def test_refusals_say_what_to_do_and_download_no_weights(user, hub, checkpoint, 
     hub.publish("test/shards", checkpoint, **{"model.safetensors.index.json": index})
     del hub.models["test/shards"]["model.safetensors"]
     hub.publish("test/int8", ir)
-    hub.models["test/gguf"] = {"model.gguf": b"weights"}
+    hub.models["test/adapter"] = {"adapter_model.safetensors": b"weights"}
     expected = {
         "test/misspelt": "Check the spelling",
         "test/gated": "Accept its terms",
@@ -180,7 +181,7 @@ def test_refusals_say_what_to_do_and_download_no_weights(user, hub, checkpoint, 
         "test/mamba": "recurrent state",
         "test/shards": "does not list weight files",
         "test/int8": "with int8 weights",
-        "test/gguf": "has no config.json",
+        "test/adapter": "has no config.json",
     }
     results = user.obtain(*expected, weights="fp16")
     for result, advice in zip(results, expected.values(), strict=True):
@@ -194,3 +195,25 @@ def test_no_network_is_explained(user, hub):
     hub.server_close()
     assert "Check the network" in user.obtain("test/tiny")[0]
     assert "Unset HF_HUB_OFFLINE" in user.obtain("test/tiny", HF_HUB_OFFLINE="1")[0]
+
+
+def test_one_gguf_model_downloads_by_its_type_or_its_url(user, hub, checkpoint, tmp_path):
+    written(checkpoint, tmp_path / "tiny-Q4_K_M.gguf", tensors_per_file=12)
+    parts = {f"Q4/{file.name}": file.read_bytes() for file in tmp_path.glob("tiny-*.gguf")}
+    others = ["tiny-Q8_0.gguf", "tiny-UD-Q8_0.gguf", "tiny-BF16.gguf", "mmproj-Q4_K_M.gguf"]
+    hub.models["test/tiny-GGUF"] = parts | dict.fromkeys([*others, "README.md"], b"other")
+    hub.models["test/hybrid"], hub.architectures["test/hybrid"] = parts, "qwen35"
+    page = "https://huggingface.co/test/tiny-GGUF"
+    names = ["test/tiny-GGUF", "test/tiny-GGUF:q4_k_m", "hf.co/test/tiny-GGUF:Q4_K_M", f"{page}/"]
+    names += [f"{page}/{way}/main/{max(parts)}?download=true" for way in ("blob", "resolve")]
+    refused = {
+        "test/tiny-GGUF:F16": "no GGUF file for F16",
+        "test/tiny-GGUF:Q8_0": "several GGUF files",
+        "test/hybrid:Q4_K_M": "architecture qwen35",
+    }
+    folder, *results = user.obtain(*names, *refused)
+    assert results[: len(names) - 1] == [folder] * (len(names) - 1)
+    for result, advice in zip(results[len(names) - 1 :], refused.values(), strict=True):
+        assert advice in result
+    assert (len(parts), sorted(hub.downloaded)) == (2, sorted(parts))
+    assert (user.obtain(*names), user.connections) == ([folder] * len(names), set())

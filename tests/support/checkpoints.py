@@ -77,6 +77,20 @@ def save_checkpoint(folder, model_type, settings, gains=None):
     save_tokenizer(folder)
 
 
+def save_multimodal(folder, text_checkpoint, settings):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    text = AutoModelForCausalLM.from_pretrained(text_checkpoint)
+    model_type = text.config.model_type.removesuffix("_text")
+    settings = copy.deepcopy(settings) | {"tie_word_embeddings": text.config.tie_word_embeddings}
+    config = AutoConfig.for_model(model_type, text_config=text.config, **settings)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.get_decoder().load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+
+
 def _lively(name, initial, noise):
     """Default weights make attention nearly uniform, which hides wrong masks and positions."""
     in_a_layer = any(part.isdigit() for part in name.split("."))

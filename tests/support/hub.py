@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = {}  # id -> file name -> bytes
         self.refusals = {}  # (id, file name) -> (status, error code)
+        self.architectures = {}  # id -> that of its GGUF files
         self.downloaded = []
 
     def publish(self, hub_id, folder, **extra_files):
@@ -43,6 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(refusal[0], b"", {"X-Error-Code": refusal[1]})
         if not name:
             listing = {"id": hub_id, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            if architecture := self.server.architectures.get(hub_id):
+                listing["gguf"] = {"architecture": architecture}
             return self._answer(200, json.dumps(listing).encode(), {})
         if self.command == "GET":
             self.server.downloaded.append(name)

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from pipeline.sources import conversion, hub
+from pipeline.sources.files import copy_text_files
 from pipeline.store import Store
 from tests.support import checkpoints
 from tests.support.recipes import RECIPES
@@ -47,6 +48,22 @@ def tiny_model(family, weights=None, *, int4_group=None, **config_overrides):
     key += _made_with(checkpoints)
     folder = STORE.fetch("tiny", key, build, label=f"tiny {family} {weights}")
     return Exported(folder / "checkpoint", folder / f"tiny-{family}")
+
+
+def multimodal_model(family, settings):
+    """A checkpoint around that family's tiny model, our export of it, and optimum-intel's."""
+    text = tiny_model(family).checkpoint
+
+    def build(folder):
+        from optimum.exporters.openvino import main_export
+
+        checkpoints.save_multimodal(folder / "checkpoint", text, settings)
+        _convert(folder / "checkpoint", folder / "exported", "fp32")
+        main_export(str(folder / "checkpoint"), folder / "ready", task="image-text-to-text")
+        copy_text_files(folder / "checkpoint", folder / "ready")
+
+    folder = STORE.fetch("tiny", [text.parent.name, settings], build, label=f"multimodal {family}")
+    return folder / "checkpoint", folder / "exported", folder / "ready"
 
 
 def real_model(hub_id, weights):

@@ -20,4 +20,5 @@ def plain_logits(ir, token_ids, properties=EXACT):
         "position_ids": np.arange(ids.size)[None],
         "beam_idx": np.zeros(1, np.int32),
     }
-    return model(inputs)["logits"][0]
+    names = {name for port in model.inputs for name in port.names}
+    return model({name: inputs[name] for name in inputs.keys() & names})["logits"][0]

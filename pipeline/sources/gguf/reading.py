@@ -11,8 +11,8 @@ from pipeline.errors import ModelUnavailable, UnsupportedModel
 from pipeline.sources.gguf.names import check_architecture
 
 _FLOATS = ("F32", "F16", "BF16")
-_COARSE = ("Q2_K", "Q3_K", "Q4_0", "Q4_1", "Q4_K")
-_TYPES = (*_FLOATS, *_COARSE, "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
+_COARSE = ("Q2_K", "Q3_K", "Q4_0", "Q4_1", "Q4_K", "Q5_0")  # Q5_0 stands in for Q4_K at odd widths
+_TYPES = (*_FLOATS, *_COARSE, "Q5_1", "Q5_K", "Q6_K", "Q8_0")
 _SCALINGS = ("none", "linear", "yarn", "longrope")
 _USUAL_YARN = {
     f"rope.scaling.yarn_{name}": value
@@ -56,7 +56,7 @@ class GgufModel:
 
     @property
     def is_coarse(self) -> bool:
-        """Whether most of the layers' weights have four bits or fewer."""
+        """Whether most of the layers' weights have about four bits, or fewer."""
         return self._share(_COARSE) > 0.5
 
     def as_one_file(self, scratch: Path) -> Path:

@@ -50,8 +50,10 @@ class Extension:
         counts = np.arange(1, self.max_positions + 1)
         table = floats(np.maximum(np.log(counts) / np.log(self._trained), 1))
         factors = reshape(ops.gather(table, positions, np.int32(0)), -1, 1)
-        for query in (attention.node.input(0) for attention in self._attentions):
-            query.replace_source_output(ops.multiply(query.get_source_output(), factors).output(0))
+        for attention in self._attentions:
+            query, layer = attention.node.input(0), attention.layer
+            rows = reshape(query.get_source_output(), -1, layer.heads * layer.key_size)
+            query.replace_source_output(ops.multiply(rows, factors).output(0))
 
 
 def _rope_of(attention: Attention) -> list[ov.Node]:

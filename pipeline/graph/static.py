@@ -128,7 +128,7 @@ class Graphs:
                 mask_name(size): [1, 1, rows, window + rows] for size in geometry.sliding_windows
             }
             sizes |= {tensor.name: list(tensor.shape(window)) for tensor in self.cache_tensors}
-            sizes |= {t.name: [1, rows, len(t.frequencies)] for t in geometry.rope_tables}
+            sizes |= {t.name: [1, rows, len(t.frequencies[0])] for t in geometry.rope_tables}
             model.reshape({port.any_name: sizes[port.any_name] for port in model.inputs})
         return model
 

@@ -94,7 +94,9 @@ def test_every_type_of_weights_is_read_as_the_gguf_package_reads_it(get, tmp_pat
 
     def encode(name, matrix):
         blocks = random_blocks(types.pop(0), matrix.shape)
-        expected[name] = gguf.quants.dequantize(*blocks)
+        expected[name] = rows = gguf.quants.dequantize(*blocks)
+        if "attn_q" in name or "attn_k" in name:  # from neighbouring channels to a head's halves
+            expected[name] = rows.reshape(-1, 32, 2, 256).swapaxes(1, 2).reshape(rows.shape)
         return blocks
 
     file = written(checkpoint, tmp_path / "mixed.gguf", encode)
@@ -110,7 +112,9 @@ def test_every_type_of_weights_is_read_as_the_gguf_package_reads_it(get, tmp_pat
         assert {str(projection.format) for projection in layers} == {kind}
         for found in (projection.matrix() for projection in (*layers, head)):
             alike = (each for each in expected.values() if each.shape == found.shape)
-            assert min(np.std(found - each) / np.std(each) for each in alike) < limit
+            assert min(np.std(found - each) / np.std(each) for each in alike) < limit, (
+                projection.node
+            )
 
 
 def test_the_npu_gets_weights_that_it_takes(tiny, tmp_path, no_child):
@@ -143,14 +147,14 @@ def test_a_folder_split_files_and_ollama_give_the_same_model(
     shutil.copy(file, tmp_path / "one/other.gguf")
     for model, advice in {
         parts[0]: f"lacks its file {parts[1]}",
-        parts[0].rename(tmp_path / "renamed.gguf"): "lacks some or all of its weights",
+        shutil.copy(parts[0], tmp_path / "renamed.gguf"): "lacks some or all of its weights",
         file.parent: "several GGUF files",
         "tiny:7b": "ollama pull tiny:7b",
         "tiny:cloud": "no GGUF weights",
         "absent.gguf": "no file absent.gguf",
     }.items():
         with pytest.raises(ModelUnavailable, match=re.escape(advice)):
-            get(parts[2] if model == parts[0] else model)
+            get(model)
 
 
 @pytest.mark.parametrize(

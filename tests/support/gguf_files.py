@@ -21,6 +21,8 @@ def random_blocks(type_name, shape):
     random = np.random.default_rng(int(kind))
     blocks = random.integers(0, 256, gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
     blocks[:, 1::2] = blocks[:, 1::2] % 16 + 0x11
+    if type_name.endswith("_K"):  # the front end drops the offset of a group whose scale is 0
+        blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])[:, :16] |= 1
     return blocks, kind
 
 

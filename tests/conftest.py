@@ -1,3 +1,4 @@
+import os
 import shutil
 from functools import partial
 
@@ -6,6 +7,9 @@ import pytest
 from pipeline.device import block_attention
 from pipeline.sources import child
 from tests.support.models import SMOLLM, real_model, tiny_model
+
+# Before torch is imported. Its idle threads spin, and take the core of the other worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

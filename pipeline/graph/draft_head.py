@@ -13,6 +13,7 @@ from pipeline.graph.spec import (
     POSITIONS,
     GraphForm,
     Layer,
+    Mixer,
     cache_tensors,
     mask_name,
 )
@@ -122,8 +123,8 @@ def head_model(shape: HeadShape, tensors: Tensors) -> ov.Model:
     query, key, value = (project(name, both) for name in ("query", "key", "value"))
     builder = AttentionBuilder(FORM, "fp16")
     inputs = [node.output(0) for node in (rotated(query), rotated(key), value)]
-    attended = reshape(builder.build(0, layer, inputs), 1, ROWS, -1)
-    hidden = ops.add(hidden, project("attended", attended))
+    attended, new_rows = builder.build(0, Mixer(0), layer, inputs)
+    hidden = ops.add(hidden, project("attended", reshape(attended, 1, ROWS, -1)))
 
     last = ops.gather(hidden, parameter(LAST, [1], np.int32), np.int32(1))
     inner = normed("mlp_norm", last)
@@ -133,7 +134,7 @@ def head_model(shape: HeadShape, tensors: Tensors) -> ov.Model:
     if not shape.is_eagle3:
         logits = ops.add(logits, vector("bias"))
 
-    model = model_of([result(LOGITS, logits), result(HIDDEN, last), *builder.results[0]], "head")
+    model = model_of([result(LOGITS, logits), result(HIDDEN, last), *new_rows], "head")
     sizes = {t.name: list(t.shape(shape.window)) for t in cache_tensors(0, layer, FORM, "fp16")}
     model.reshape(sizes | {mask_name(shape.window): [1, 1, ROWS, shape.window + ROWS]})
     check_fixed(model)

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,7 +40,7 @@ def convert_gguf(
     _run(f"convert {name}", gguf_main, arguments)
 
 
-def _run(task: str, main: ChildMain, arguments: list[object]) -> None:
+def _run(task: str, main: ChildMain, arguments: Sequence[object]) -> None:
     """The child shows its progress on standard error, and reports a failure on standard output."""
     with child_process(main, json.dumps(arguments), _ENVIRONMENT) as process:
         report, _ = process.communicate()

@@ -40,8 +40,8 @@ class Address:
     def parse(cls, text: str) -> Address | None:
         """From an id, ``owner/name:Q4_K_M``, or the URL of a model or of one of its files."""
         if not (url := _URL.fullmatch(text.strip())):
-            hub_id, _, wanted = text.partition(":")
-            return cls(hub_id, wanted or None) if is_hub_id(hub_id) else None
+            hub_id, _, tag = text.partition(":")
+            return cls(hub_id, tag or None) if is_hub_id(hub_id) else None
         shown = parse_qs(url["query"] or "").get("show_file_info", [""])[0]
         file = unquote(url["file"] or shown)
         wanted = url["type"] or (file if file.lower().endswith(".gguf") else None)

@@ -38,6 +38,8 @@ class _Cache:
 
 
 class _Patcher(OVDecoderModelPatcher):
+    orig_forward: Any
+
     def __init__(self, config: Any, model: Any, model_kwargs: Any = None) -> None:
         super().__init__(config, model, model_kwargs)
 

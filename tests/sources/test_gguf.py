@@ -112,9 +112,7 @@ def test_every_type_of_weights_is_read_as_the_gguf_package_reads_it(get, tmp_pat
         assert {str(projection.format) for projection in layers} == {kind}
         for found in (projection.matrix() for projection in (*layers, head)):
             alike = (each for each in expected.values() if each.shape == found.shape)
-            assert min(np.std(found - each) / np.std(each) for each in alike) < limit, (
-                projection.node
-            )
+            assert min(np.std(found - each) / np.std(each) for each in alike) < limit
 
 
 def test_the_npu_gets_weights_that_it_takes(tiny, tmp_path, no_child):

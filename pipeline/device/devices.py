@@ -83,7 +83,7 @@ def _check_supported(files: ModelFiles, cpu: Profile, config: Config, store: Sto
     """A new export that not even the CPU can run is of no use, and is removed."""
     if files.just_exported:
         try:
-            Graphs.of(files, cpu.form, config.kv, store, config.extend_context)
+            Graphs.of(files, cpu.form, config.kv, store)
         except UnsupportedModel as error:
             traceback.clear_frames(error.__traceback__)  # Windows keeps a file that is mapped
             store.remove(files.folder)

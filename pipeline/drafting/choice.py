@@ -24,6 +24,7 @@ from pipeline.drafting.predictor import Predictor
 from pipeline.errors import InvalidInput, PipelineError
 from pipeline.graph.draft_head import HeadShape
 from pipeline.sources import ModelFiles, files, find_export, obtain
+from pipeline.sources.gguf.names import is_gguf
 from pipeline.store import Store
 from pipeline.text.tokenizer import Tokenizer
 
@@ -84,7 +85,7 @@ class Choice:
 
     def _named(self, name: str | Path) -> Predictor:
         path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib raises on an unknown user)
-        if os.path.isfile(path) and path.suffix.lower() != ".gguf":  # noqa: PTH113
+        if os.path.isfile(path) and not (os.access(path, os.R_OK) and is_gguf(path)):  # noqa: PTH113
             head = head_file.read(path)
             if _likeness(head, self._tables) < _RELATED_MODEL:
                 raise self._mismatch(name, "it was fitted to another model")

@@ -121,7 +121,8 @@ class Engine:
                 for row, found in enumerate(self.executor.logits(range(len(chunk)))):
                     logits = np.empty((length, len(found)), "f4") if logits is None else logits
                     logits[start + row] = found
-                self.executor.commit(cache, 0, chunk)
+                with signals_deferred():
+                    self.executor.commit(cache, 0, chunk)
                 record_copy(cache, "prefill", start)
         finally:
             if cache is not None:

@@ -1,6 +1,6 @@
 """Takes a RoPE model beyond its trained length, and changes no bit within that length.
 
-Dynamic NTK scaling raises RoPE's base, so that the slowest channel turns no further than it did in
+Dynamic NTK scaling raises RoPE's base, so that the slow channels turn no further than they did in
 training. It goes in one step at each doubling, because each step means computing the cache again.
 Log-n scaling sharpens a query as its attention spreads over more tokens. Neither is needed in a
 layer with a sliding window.
@@ -28,9 +28,11 @@ class Extension:
         if not any(map(_rope_of, attentions)):
             raise InvalidInput("extend_context needs a model whose attention uses RoPE.")
         self._attentions = [each for each in attentions if not each.layer.sliding_window]
-        self._trained, self._stretches = trained, 2 ** np.arange(_DOUBLINGS + 1)
-        self.switches = tuple((trained * self._stretches[:-1]).tolist())
-        self.max_positions = 2 * self.switches[-1]
+        doublings = 2 ** np.arange(_DOUBLINGS + 1)
+        # More than the length grows, or the middle channels would turn too far: 1, 3, 7 and 15.
+        self._trained, self._stretches = trained, 2 * doublings - 1
+        *switches, self.max_positions = (trained * doublings).tolist()
+        self.switches = tuple(switches) if self._attentions else ()
 
     def scale_base(self, length: ov.Node) -> None:
         passed = ops.greater(length, np.array(self.switches, np.int32))

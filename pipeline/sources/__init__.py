@@ -41,7 +41,7 @@ def obtain(
     """Download, export and convert ``model`` as far as that is still to be done.
 
     An int4 export takes the first of ``int4_groups`` that divides the model's widths. For a GGUF
-    file, ``gguf_weights`` stands in for ``weights``.
+    file, ``gguf_weights`` is the default for ``weights``.
     """
     if weights is not None and weights not in WEIGHT_FORMATS:
         raise InvalidInput(f"weights must be one of {', '.join(WEIGHT_FORMATS)}, not {weights!r}.")
@@ -59,8 +59,10 @@ def obtain(
                 f"{model} is a file, and not a GGUF file. For a transformers checkpoint or an "
                 "OpenVINO IR, give the folder."
             )
-        if isinstance(model, str) and (blob := ollama.find(model)):
-            return _from_gguf(model, blob, wanted)
+        # Without its tag, owner/name is the Hub's, whatever Ollama has.
+        if isinstance(model, str) and (":" in model or "/" not in model):  # noqa: SIM102
+            if blob := ollama.find(model):
+                return _from_gguf(model, blob, wanted)
         if isinstance(model, str) and (address := hub.Address.parse(model)):
             return _from_address(model, address, wanted)
         raise ModelUnavailable(
@@ -95,13 +97,14 @@ def _from_address(text: str, address: hub.Address, wanted: _Wanted) -> ModelFile
             f"Ollama has no model {text} on this disk. Fetch it with: ollama pull {text}. If "
             "Ollama keeps its models elsewhere, set OLLAMA_MODELS."
         )
-    if hub_id.lower().endswith(".gguf"):
+    if hub_id.lower().endswith(".gguf") and text == hub_id:
         raise ModelUnavailable(f"There is no file {text}. Check the path.")
     if address.gguf is None and address.revision != "main":
         raise ModelUnavailable(
             f"{text} is not on the model's main branch. Download it, and give the folder."
         )
-    file = hub.find_gguf(address) if address.gguf or not hub.find_on_disk(hub_id) else None
+    has_other = hub.find_on_disk(hub_id) or export.exists(hub_id, wanted.store)
+    file = hub.find_gguf(address) if address.gguf or not has_other else None
     if not (address.gguf or file):
         with suppress(hub.OnlyGguf):
             return _from_hub(hub_id, wanted)
@@ -123,7 +126,7 @@ def _from_gguf(name: str, file: Path, wanted: _Wanted) -> ModelFiles:
 
     here = Path(__file__).parent
     code = [*here.glob("gguf/*.py"), *here.parent.glob("ir/*.py"), here / "tokenizer_file.py"]
-    key = [list(map(store.change_stamp, parts)), settings, store.code_hash(code)]
+    key = [list(map(store.content_hash, parts)), settings, store.code_hash(code)]
     folder = store.fetch("conversions", key, build, label=f"{name}, from GGUF")
     return _describe(name, folder, just_exported=bool(made))
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import openvino as ov
-from jinja2 import TemplateError
 from tqdm import trange
 from transformers import PreTrainedTokenizerFast
 
@@ -31,6 +30,7 @@ _REQUESTS = (
 )
 _DOCUMENTS = ("The history of", "In this study, we", "import", "Chapter 1")
 _TOKENS = 256  # of each text
+_LONGEST_PROMPT = 64  # a template's own system prompt can be longer than a whole text
 _TEMPERATURE = 0.9
 _LARGEST = np.finfo(np.float16).max
 
@@ -68,12 +68,13 @@ def _prompts(folder: Path) -> list[list[int]]:
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
 
     def as_request(text: str) -> list[int]:
-        with suppress(ValueError, TemplateError):  # it has no template that shows the text
-            chat = tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], tokenize=False
-            )
-            begun = str(chat)[: str(chat).rindex(text) + len(text)]
-            return tokenizer.encode(begun, add_special_tokens=False)
+        for before in ([], [{"role": "system", "content": "Be helpful."}]):
+            with suppress(Exception):  # a template may be absent, and can fail in any way
+                messages = [*before, {"role": "user", "content": text}]
+                chat = str(tokenizer.apply_chat_template(messages, tokenize=False))
+                begun = chat[: chat.rindex(text) + len(text)]
+                if len(ids := tokenizer.encode(begun, add_special_tokens=False)) <= _LONGEST_PROMPT:
+                    return ids
         return tokenizer.encode(text)
 
     return [*map(as_request, _REQUESTS), *map(tokenizer.encode, _DOCUMENTS)]

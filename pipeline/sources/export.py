@@ -28,8 +28,8 @@ _RECORD = "checkpoint.json"
 def check_exportable(name: str, config: dict[str, Any]) -> None:
     if config.get("quantization_config"):
         raise UnsupportedModel(
-            f"{name} is already quantised for another runtime. Choose the original checkpoint, "
-            "or an OpenVINO IR of it."
+            f"{name} is already quantised for another runtime. Choose a checkpoint of it in 16 "
+            "bits, or an OpenVINO IR."
         )
     if not child.can_run():
         raise MissingExtra(f"{name} is a transformers checkpoint. Exporting it", "export")
@@ -87,6 +87,10 @@ def find_without_checkpoint(
             label = _label(hub_id, weight_format)
             return _upgrade(first, text_folder, checkpoint, key, label, store)
     return None
+
+
+def exists(origin: str, store: Store) -> bool:
+    return any(_checkpoints(origin, store))
 
 
 def last_used(origin: str, store: Store) -> Path | None:

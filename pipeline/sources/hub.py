@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
 _URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<id>[^/:?#]+/[^/:?#]+)(?::(?P<type>[^/?#]+))?"
-    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]*))?)?/?"
+    r"(?:/(?P<view>blob|resolve|tree)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]*))?)?/?"
     r"(?:\?(?P<query>[^#]*))?(?:#.*)?"
 )
 _LISTING_SECONDS = 30
@@ -33,7 +33,7 @@ def is_hub_id(text: str) -> bool:
 @dataclass(frozen=True)
 class Address:
     hub_id: str
-    gguf: str | None = None  # a file's name, or its type
+    gguf: str | None = None  # a file's name, its folder or its type
     revision: str = "main"
 
     @classmethod
@@ -41,10 +41,12 @@ class Address:
         """From an id, ``owner/name:Q4_K_M``, or the URL of a model or of one of its files."""
         if not (url := _URL.fullmatch(text.strip())):
             hub_id, _, tag = text.partition(":")
-            return cls(hub_id, tag or None) if is_hub_id(hub_id) else None
-        shown = parse_qs(url["query"] or "").get("show_file_info", [""])[0]
-        file = unquote(url["file"] or shown)
+            is_path = tag.startswith("/") or "\\" in tag  # with a drive, or another site's URL
+            return cls(hub_id, tag or None) if is_hub_id(hub_id) and not is_path else None
+        file = unquote(url["file"] or parse_qs(url["query"] or "").get("show_file_info", [""])[0])
         wanted = url["type"] or (file if file.lower().endswith(".gguf") else None)
+        if url["view"] == "tree" and file:
+            wanted = f"{file.rstrip('/')}/"
         revision = unquote(url["revision"] or "main")
         is_plain = is_hub_id(url["id"]) and ".." not in revision
         return cls(url["id"], wanted, revision) if is_plain else None
@@ -73,6 +75,7 @@ def download_gguf(address: Address) -> Path:
         info = model_info(hub_id, revision=revision, timeout=_LISTING_SECONDS)
         models = gguf.models_among(file.rfilename for file in info.siblings or [])
         chosen = gguf.choose(hub_id, models, address.gguf)
+        gguf.check_type(chosen)
         # The Hub describes one of the files, which may be a projector for images.
         if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
             gguf.check_architecture(hub_id, architecture)
@@ -199,6 +202,7 @@ def _explain(hub_id: str, error: Exception) -> PipelineError:
         return ModelUnavailable(
             f"{hub_id} is neither a folder nor a model on the Hugging Face Hub. Check the "
             "spelling. If the model is private, log in with: hf auth login"
+            + ("" if "/" in hub_id else f"\nIf it is Ollama's, run: ollama pull {hub_id}")
         )
     if isinstance(error, errors.HfHubHTTPError):
         return ModelUnavailable(

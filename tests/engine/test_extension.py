@@ -45,7 +45,7 @@ def scaled_logits(checkpoint, ids, stretch, sharpen=True):
         return model(torch.tensor([ids])).logits[0].numpy()
 
 
-@pytest.mark.parametrize(("length", "stretch"), [(49, 2), (96, 2), (97, 4), (192, 4)])
+@pytest.mark.parametrize(("length", "stretch"), [(49, 3), (96, 3), (97, 7), (192, 7)])
 def test_the_base_grows_at_each_doubling_and_queries_sharpen(tiny, extended, length, stretch):
     def error(*scaling):
         return np.abs(ours - scaled_logits(tiny("qwen2").checkpoint, IDS[:length], *scaling)).max()

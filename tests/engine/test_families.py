@@ -101,7 +101,11 @@ def reference_without(checkpoint, feature):
 
 def lose_the_last_row_of_each_chunk(patch):
     run = kvcopy.Plan.run
-    patch.setattr(kvcopy.Plan, "run", lambda plan, a, b, n: run(plan, a, b, n - (n > 1)))
+
+    def one_short(plan, *span):
+        return run(plan, *span[:2], *(count - (count > 1) for count in span[2:]))
+
+    patch.setattr(kvcopy.Plan, "run", one_short)
 
 
 def lose_the_rows_at_a_new_window(patch):

@@ -48,7 +48,7 @@ def test_a_prompt_takes_the_cheapest_calls(length, rows):
     [(10, 99, 7), (10, 3, 2), (97, 99, 2), (100, 99, 7), (254, 99, 1), (499, 1, 0)],
 )
 def test_drafts_stop_at_the_reply_the_rope_switch_the_window_and_the_context(start, allowed, room):
-    assert new_scheduler(100).draft_room(start, allowed) == room
+    assert new_scheduler([100]).draft_room(start, allowed) == room
 
 
 def test_drafts_run_while_they_are_measured_to_pay():

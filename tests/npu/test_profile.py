@@ -50,6 +50,8 @@ def test_each_platform_gets_its_options(graphs, platform, tiles, ending):
     [(None, (1024, 4096, 16384)), (2000, (1024, 2048)), (50_000, (1024, 4096, 50_048))],
 )
 def test_there_are_at_most_three_windows(graphs, wanted, windows):
-    graphs = replace(graphs, geometry=replace(graphs.geometry, max_positions=131_072))
+    graphs = replace(
+        graphs, geometry=replace(graphs.geometry, trained_positions=2**17, max_positions=2**17)
+    )
     profile, memory = npu_profile(Npu(), {}, wanted), Memory(32 << 30, 16 << 30)
     assert choose_shapes(graphs, profile, Config("", max_context=wanted), memory).windows == windows

@@ -67,6 +67,17 @@ def test_it_matches_transformers(family, tmp_path, no_child):
     check_every_position(llm, IDS[:40])
 
 
+def test_linear_scaling_under_its_older_name(get, tmp_path, no_child):
+    def rename(writer):
+        settings = writer.kv_data[0]
+        settings["llama.rope.scale_linear"] = settings.pop("llama.rope.scaling.factor")
+        del settings["llama.rope.scaling.type"]
+
+    checkpoint = checkpoint_of("llama2", tmp_path)
+    found = plain_logits(get(written(checkpoint, tmp_path / "old.gguf", edit=rename)).folder, IDS)
+    np.testing.assert_allclose(found, reference_logits(checkpoint, IDS), atol=1e-3)
+
+
 def test_a_quantised_file_chats_without_torch_and_converts_once(tiny, tmp_path):
     file = written(tiny("llama").checkpoint, tmp_path / "modèle Q8.gguf", as_type("Q8_0"))
     for package in ("torch", "transformers", "nncf", "optimum"):
@@ -150,6 +161,7 @@ def test_a_folder_split_files_and_ollama_give_the_same_model(
         "tiny:7b": "ollama pull tiny:7b",
         "tiny:cloud": "no GGUF weights",
         "absent.gguf": "no file absent.gguf",
+        r"C:\models\absent.gguf": "no folder or file",
     }.items():
         with pytest.raises(ModelUnavailable, match=re.escape(advice)):
             get(model)

@@ -206,7 +206,11 @@ def test_one_gguf_model_downloads_by_its_type_or_its_url(user, hub, checkpoint, 
     page = "https://huggingface.co/test/tiny-GGUF"
     names = ["test/tiny-GGUF", "test/tiny-GGUF:q4_k_m", "hf.co/test/tiny-GGUF:Q4_K_M", f"{page}/"]
     names += [f"{page}/{way}/main/{max(parts)}?download=true" for way in ("blob", "resolve")]
+    names += [f"{page}/tree/main/Q4", "hf.co/test/tiny-GGUF:latest"]
+    hub.models["test/small"] = {"small-IQ2_XS.gguf": b"other"}
     refused = {
+        "test/small": "IQ2_XS weights do not run",
+        f"{page}/tree/main/Q8": "no GGUF file for Q8/",
         "test/tiny-GGUF:F16": "no GGUF file for F16",
         "test/tiny-GGUF:Q8_0": "several GGUF files",
         "test/hybrid:Q4_K_M": "architecture qwen35",

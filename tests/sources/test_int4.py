@@ -1,12 +1,14 @@
 """Fitted int4 weights are closer to the original than the nearest values are."""
 
 import numpy as np
+import pytest
 
 from pipeline.core import CORE
 from pipeline.ir.weights import find_projections
+from pipeline.sources.files import GRAPH
 from pipeline.sources.gptq import round_to_int4
+from pipeline.sources.quantisation import quantise
 from tests.engine.helpers import random_ids
-from tests.engine.variants import edited
 from tests.support.plain_openvino import plain_logits
 
 
@@ -27,19 +29,17 @@ def test_errors_cancel_along_correlated_inputs():
     assert ours < 0.5 * theirs
 
 
-def test_an_export_is_fitted_and_keeps_the_format_of_the_npu(tiny, tmp_path):
-    import nncf
-
-    def nearest(model):
-        options = {"group_size": 64, "backup_mode": nncf.BackupMode.INT8_SYM}
-        return nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT4_SYM, **options)
-
-    original, fitted = tiny("llama").ir, tiny("llama", "int4").ir
+@pytest.mark.parametrize("family", ["llama", "granite4"])
+def test_an_export_is_fitted_and_keeps_its_format(tiny, tmp_path, family):
+    original, nearest = tiny(family).ir, tiny(family, "int4").ir
+    quantise(original / GRAPH, tmp_path / GRAPH, 64)
     texts = [random_ids(200, seed) for seed in range(5)]
     ours, plain, exact = (
-        np.array([plain_logits(ir, ids) for ids in texts])
-        for ir in (fitted, edited(original, tmp_path, nearest), original)
+        np.array([plain_logits(ir, ids) for ids in texts]) for ir in (tmp_path, nearest, original)
     )
     assert np.std(ours - exact) < np.std(plain - exact)  # random weights leave little to gain
-    *layers, _ = find_projections(CORE.read_model(fitted / "openvino_model.xml").get_ordered_ops())
-    assert {str(projection.format) for projection in layers} == {"int4 symmetric in groups of 64"}
+    fitted, before = (
+        [p.format for p in find_projections(CORE.read_model(ir / GRAPH).get_ordered_ops())]
+        for ir in (tmp_path, nearest)
+    )
+    assert fitted == before

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import platformdirs
 
@@ -16,7 +17,7 @@ from tests.support.recipes import RECIPES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOLS = ["optimum-intel", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers"]
-EXPORT_MODULES = ["calibration", "conversion", "gptq", "lfm2", "quantisation"]
+EXPORT_MODULES = ["conversion", "lfm2", "quantisation"]
 STORE = Store(
     os.environ.get("PIPELINE_TEST_MODELS")
     or platformdirs.user_cache_path("static-llm-pipeline-tests", appauthor=False)
@@ -79,7 +80,9 @@ def real_model(hub_id, weights):
 
 
 def _convert(*arguments):
-    with warnings.catch_warnings(action="ignore"):  # tracing warns at length
+    """int4 weights stay at their nearest values, which is quicker. test_int4.py fits them."""
+    unfitted = mock.patch("pipeline.sources.quantisation._refit")
+    with warnings.catch_warnings(action="ignore"), unfitted:  # tracing warns at length
         conversion.convert_model(*arguments)
 
 

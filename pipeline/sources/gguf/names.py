@@ -21,6 +21,12 @@ def check_architecture(name: str, architecture: object) -> None:
         )
 
 
+def check_type(file: str) -> None:
+    """As far as its name tells, to save its download."""
+    if found := re.search(r"[-._]([IT]Q\d\w*)$", model_name(file), re.IGNORECASE):
+        raise UnsupportedModel(f"{found[1]} weights do not run here. Choose {_USUAL_TYPE}.")
+
+
 def is_gguf(file: Path) -> bool:
     with file.open("rb") as stream:
         return stream.read(4) == b"GGUF" or file.suffix.lower() == ".gguf"
@@ -46,9 +52,11 @@ def model_name(name: str) -> str:
 
 
 def matching(models: list[str], wanted: str | None) -> list[str]:
-    """``wanted`` is a file's name, or the type that it ends in."""
-    if wanted is None:
+    """``wanted`` is a file's name, a folder with its slash, or the type that a name ends in."""
+    if wanted is None or wanted == "latest":
         return models if len(models) == 1 else matching(models, _USUAL_TYPE)
+    if wanted.endswith("/"):
+        return [model for model in models if model.startswith(wanted)]
     ending = re.compile(rf"(^|[-._]){re.escape(model_name(wanted))}$", re.IGNORECASE)
     exact = [model for model in models if model == parts_of(wanted)[0]]
     return exact or [model for model in models if ending.search(model_name(model))]

@@ -1,11 +1,14 @@
 """Finds a model that Ollama has on this disk. Its weights are a GGUF file, which is only read."""
 
+import logging
 import os
 import re
 from pathlib import Path
 
 from pipeline.errors import ModelUnavailable, UnsupportedModel
 from pipeline.sources.files import read_settings
+
+log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
@@ -35,4 +38,6 @@ def _weights(name: str, manifest: Path) -> str:
         raise UnsupportedModel(f"Ollama's {name} has a LoRA adapter, which does not run here.")
     if not _DIGEST.fullmatch(digest := digests.get(f"{_LAYER}model", "")):
         raise ModelUnavailable(f"Ollama has no GGUF weights for {name} on this disk ({manifest}).")
+    if f"{_LAYER}system" in digests:
+        log.warning("The system prompt that Ollama has for %s is not used. Give it yourself.", name)
     return digest

@@ -95,7 +95,11 @@ class GgufModel:
     def _obstacle(self) -> str | None:
         if self.setting("expert_count"):
             return "it is a mixture of experts"
+        if self.architecture == "gemma3" and not self.setting("rope.freq_base"):
+            return "it is in Ollama's own form of Gemma 3, and only llama.cpp's states its RoPE"
         for name, tensor in self.tensors.items():
+            if name.startswith(("v.", "mm.")):
+                return "it holds a vision model too, as Ollama's own form does"
             if not _KNOWN_TENSOR.fullmatch(name):
                 return f"it has a tensor of an unknown kind ({name:.80})"
             if tensor.tensor_type.name not in _TYPES:
@@ -105,8 +109,6 @@ class GgufModel:
         scaling = self.setting("rope.scaling.type", "none")
         if scaling not in _SCALINGS or any(self.setting(k, v) != v for k, v in _USUAL_YARN.items()):
             return f"it has an unusual kind of RoPE scaling ({scaling!s:.40})"
-        if self.architecture == "gemma3" and not self.setting("rope.freq_base"):
-            return "it does not state its RoPE base as llama.cpp's files do"
         return None
 
 

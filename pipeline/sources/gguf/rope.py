@@ -76,7 +76,8 @@ class Rope:
             return model.setting("rope.freq_base_swa", _USUAL_BASE) ** exponents
         if (scaling := model.setting("rope.scaling.type")) != "yarn":
             found = model.setting("rope.freq_base", _USUAL_BASE) ** exponents
-            found /= (scaling != "none" and model.setting("rope.scaling.factor")) or 1
+            factor = model.setting("rope.scaling.factor") or model.setting("rope.scale_linear")
+            found /= factor if factor and scaling != "none" else 1
         has_factors = "rope_freqs.weight" in model.tensors
         return found / model.vector("rope_freqs.weight") if has_factors else found
 

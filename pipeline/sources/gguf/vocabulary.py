@@ -58,7 +58,7 @@ def write_text_files(model: GgufModel, folder: Path) -> None:
         case other:
             raise _unknown(model, other)
     # Phi-3's tokens swallow the white space after them, which its files do not record.
-    strips = re.search("phi-?3", model.get("general.name", ""), re.IGNORECASE) is not None
+    strips = model.architecture == "phi3" and _setting(model, "model") == "llama"
     tokenizer.add_tokens(
         [
             AddedToken(

@@ -91,6 +91,7 @@ def test_damaged_blobs_are_made_again(model, cache, caplog, by_the_plugin):
 
 def test_only_a_change_of_code_makes_graphs_and_blobs_again(model, cache, tmp_path, monkeypatch):
     sources = shutil.copytree(Path(static.__file__).parent, tmp_path / "graph")
+    shutil.copytree(Path(static.__file__).parents[1] / "ir", tmp_path / "ir")
     monkeypatch.setattr(static, "__file__", str(sources / "static.py"))
     source, entries = (sources / "rope.py").read_text("utf-8"), set(cache.glob("[!.]*/*"))
     (sources / "rope.py").write_text("# New.\n" + source.replace('"""', '"""New. ', 1), "utf-8")

@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipeline.sources.files import GRAPH
 from pipeline.sources.ir import weight_format
+from pipeline.sources.quantisation import quantise
 from pipeline.store import Store
 from tests.sources.first_release import as_first_release, name_llamas_class
 from tests.support.gguf_files import written
@@ -109,8 +111,9 @@ def test_a_checkpoint_is_exported_once_and_then_needs_nothing(user, hub, tiny, t
     assert user.imported == ["huggingface_hub"]
     assert "Weight Compression" in user.stderr
     assert weight_format(Path(folder, "openvino_model.xml")) == "int4"
-    ids = list(range(3, 40))
-    np.testing.assert_array_equal(plain_logits(Path(folder), ids), plain_logits(model.ir, ids))
+    ids, fitted = list(range(3, 40)), tmp_path / "fitted"
+    quantise(tiny("llama", hidden_size=128).ir / GRAPH, fitted / GRAPH, 128)
+    np.testing.assert_array_equal(plain_logits(Path(folder), ids), plain_logits(fitted, ids))
     for name in ("tokenizer.json", "openvino_tokenizer.bin"):
         assert Path(folder, name).read_bytes() == (model.ir / name).read_bytes()
 

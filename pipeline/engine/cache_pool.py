@@ -54,7 +54,8 @@ class CachePool:
         wanted, rope_step = tokens[:most], self._rope_step(len(tokens))
         source, found = self._best(tokens, most)
         # Where this sequence parts from another, a third may well do so too.
-        parting = max((shared_length(wanted, each.tokens) for each in self._states), default=0)
+        recurrent = (each for each in self._states if each.checkpoints is not None)
+        parting = max((shared_length(wanted, each.tokens) for each in recurrent), default=0)
         cache = max(self._idle, key=lambda idle: idle.reusable(wanted, rope_step), default=None)
         if cache is None:
             cache, count = self._new(len(tokens)), 0

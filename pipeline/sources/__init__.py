@@ -103,8 +103,10 @@ def _from_address(text: str, address: hub.Address, wanted: _Wanted) -> ModelFile
         raise ModelUnavailable(
             f"{text} is not on the model's main branch. Download it, and give the folder."
         )
-    has_other = hub.find_on_disk(hub_id) or export.exists(hub_id, wanted.store)
-    file = hub.find_gguf(address) if address.gguf or not has_other else None
+    may_be_gguf = address.gguf or not (
+        hub.find_on_disk(hub_id) or export.exists(hub_id, wanted.store)
+    )
+    file = hub.find_gguf(address) if may_be_gguf else None
     if not (address.gguf or file):
         with suppress(hub.OnlyGguf):
             return _from_hub(hub_id, wanted)

@@ -53,6 +53,7 @@ def _at_end_of_sequence(exported: ov.Model, length: int) -> ov.Model:
 def _inputs(model: ov.Model, length: int) -> dict[str, np.ndarray]:
     known = {
         "input_ids": np.zeros((1, _ROWS)),
+        "token_type_ids": np.zeros((1, _ROWS)),
         "position_ids": np.arange(length - _ROWS, length)[None],
         "attention_mask": np.ones((1, length)),
         "beam_idx": np.zeros(1),

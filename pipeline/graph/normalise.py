@@ -14,7 +14,7 @@ from pipeline.ir.nodes import constant_value, consumers, of_type
 
 EXPORT_AGAIN = "If an older tool exported it, pass the original checkpoint to export it again."
 
-_KNOWN_INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
+_KNOWN_INPUTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "beam_idx"}
 _ATTENTION = "PagedAttentionExtension"
 _CACHE_PORT, _SCALE_PORT, _WINDOW_PORT, _SLOPES_PORT, _SINKS_PORT = 3, 9, 10, 11, 20
 # The paged cache and its bookkeeping, which the host's cache replaces.

@@ -1,6 +1,7 @@
 """Has a model write text of its own, and records what its projections read meanwhile."""
 
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -32,13 +33,15 @@ _DOCUMENTS = ("The history of", "In this study, we", "import", "Chapter 1")
 _TOKENS = 256  # of each text
 _LONGEST_PROMPT = 64  # a template's own system prompt can be longer than a whole text
 _TEMPERATURE = 0.9
+# For the tokens that open every chat: all later ones attend to them, and so share their error.
+_OPENING_EMPHASIS = 4
 _LARGEST = np.finfo(np.float16).max
 
 
 def record_inputs(
     model: ov.Model, values: list[ov.Output], text_folder: Path, scratch: Path
-) -> list[Path]:
-    """For each of ``values``, a file with a row of fp16 for each token."""
+) -> tuple[list[Path], np.ndarray]:
+    """For each of ``values``, a file with an fp16 row for each token; and the rows' emphasis."""
     outputs = [model.get_results()[0].input_value(0), *values]
     tapped = ov.Model(outputs, model.get_sinks(), model.get_parameters())
     compiled = CORE.compile_model(tapped, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
@@ -47,7 +50,12 @@ def record_inputs(
     files = [scratch / f"inputs-{index}" for index in range(len(values))]
     limit = read_settings(text_folder / CONFIG).get("max_position_embeddings") or _TOKENS
     sampled = np.zeros(len(prompts), int)
-    for position in trange(min(_TOKENS, limit), desc="Writing text to fit int4 to", unit="step"):
+    emphasis = np.ones((min(_TOKENS, limit), len(prompts)), np.float32)
+    opening = takewhile(
+        lambda ids: len(set(ids)) == 1, zip(*prompts[: len(_REQUESTS)], strict=False)
+    )
+    emphasis[: len(list(opening)), : len(_REQUESTS)] = _OPENING_EMPHASIS
+    for position in trange(len(emphasis), desc="Writing text to fit int4 to", unit="step"):
         pairs = zip(prompts, sampled, strict=True)
         inputs = {
             "input_ids": np.array([ids[position : position + 1] or [new] for ids, new in pairs]),
@@ -61,7 +69,7 @@ def record_inputs(
             with file.open("ab") as stream:
                 stream.write(array.clip(-_LARGEST, _LARGEST).astype(np.float16).data)
         sampled = np.argmax(logits[:, 0] / _TEMPERATURE + random.gumbel(size=logits[:, 0].shape), 1)
-    return files
+    return files, emphasis.ravel()
 
 
 def _prompts(folder: Path) -> list[list[int]]:

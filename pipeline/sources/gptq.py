@@ -10,7 +10,7 @@ import torch
 
 _LEAST, _MOST = -8, 7
 # Of the median input's energy. The mean, which is usual, is mostly that of a few huge channels.
-_DAMPING = 0.2
+_DAMPING = 0.8
 _OWN_DAMPING = 1e-4  # of each input's own, so that f32 can factor those huge channels
 _SHRINKAGES = (1.05, 1, 0.95, 0.9, 0.85, 0.8, 0.75)  # of a group's range, which are tried
 _BLOCK = 128
@@ -18,10 +18,13 @@ _CHUNK = 1 << 18  # weights that fit a core's cache
 
 
 def round_to_int4(
-    weights: np.ndarray, inputs: np.ndarray, group: int
+    weights: np.ndarray, inputs: np.ndarray, emphasis: np.ndarray, group: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From ``[outputs, width]`` and ``[tokens, width]`` to values, and a scale for each group."""
-    order, factor = _factorised(torch.from_numpy(inputs).float())
+    """From ``[outputs, width]`` and ``[tokens, width]`` to values, and a scale for each group.
+
+    Each token's error is multiplied by its ``emphasis``.
+    """
+    order, factor = _factorised(torch.tensor(inputs, dtype=torch.float32), torch.tensor(emphasis))
     matrix, importance = torch.from_numpy(weights), torch.empty(len(order))
     importance[order] = factor.diagonal() ** 2  # of an error that no other input makes up for
     factor /= factor.diagonal().clone()
@@ -43,15 +46,16 @@ def round_to_int4(
     return values[order.argsort()].T.contiguous().numpy(), scales.numpy()
 
 
-def _factorised(inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _factorised(inputs: torch.Tensor, emphasis: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The inputs by ascending energy, and the Cholesky factor of their products in that order."""
-    energy, order = inputs.square().sum(0).sort()
+    damping = _DAMPING * inputs.square().sum(0).median() + 1e-12
+    energy, order = inputs.mul_(emphasis[:, None]).square().sum(0).sort()
     inputs = inputs[:, order]
     products = torch.zeros(len(order), len(order))
     for start in range(0, len(order), step := 8 * _BLOCK):  # only the lower half is read
         rows = slice(start, start + step)
         products[rows, : start + step] = inputs[:, rows].T @ inputs[:, : start + step]
-    products.diagonal().add_(_DAMPING * energy.median() + _OWN_DAMPING * energy + 1e-12)
+    products.diagonal().add_(damping + _OWN_DAMPING * energy)
     return order, torch.linalg.cholesky(products)
 
 

@@ -19,16 +19,24 @@ from pipeline.sources.gptq import round_to_int4
 
 def quantise(graph: Path, target: Path, int4_group: int | None) -> None:
     """Embeddings, the head and the routers of experts are int8 in any case."""
-    model = CORE.read_model(graph)
     if int4_group is None:
-        model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM)
+        model = _int8(CORE.read_model(graph))
     else:
-        # With each weight at its nearest value, it is good enough to show the layers' inputs.
-        rounded = target.with_stem("rounded")
-        ov.save_model(_nearest_int4(model, int4_group), rounded, compress_to_fp16=False)
-        model = CORE.read_model(rounded)
+        model = _on_disk(
+            _nearest_int4(CORE.read_model(graph), int4_group), target.with_stem("int4")
+        )
         _refit(model, graph, int4_group, target.parent)
     ov.save_model(model, target, compress_to_fp16=False)
+
+
+def _int8(model: ov.Model) -> ov.Model:
+    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM)
+
+
+def _on_disk(model: ov.Model, graph: Path) -> ov.Model:
+    """The same, with weights that are mapped and so need not stay in memory."""
+    ov.save_model(model, graph, compress_to_fp16=False)
+    return CORE.read_model(graph)
 
 
 def _nearest_int4(model: ov.Model, group: int) -> ov.Model:
@@ -45,7 +53,7 @@ def _nearest_int4(model: ov.Model, group: int) -> ov.Model:
         backup_mode=nncf.BackupMode.INT8_SYM,
         ignored_scope=nncf.IgnoredScope(names=names),
     )
-    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM) if names else model
+    return _int8(model) if names else model
 
 
 def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
@@ -54,7 +62,12 @@ def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
     for projection in find_projections(model.get_ordered_ops()):
         if projection.format.dtype == "int4" and projection.is_plain_matrix:
             by_input[projection.node.input_value(0)].append(projection)
-    files = record_inputs(model, list(by_input), original.parent, scratch)
+    # In int4 the model would show inputs that the fitted one never sees.
+    writer = _on_disk(_int8(CORE.read_model(original)), scratch / "int8.xml")
+    nodes = {node.friendly_name: node for node in writer.get_ops()}
+    values = [nodes[first.node.friendly_name].input_value(0) for first, *_ in by_input.values()]
+    files, emphasis = record_inputs(writer, values, original.parent, scratch)
+    del writer, nodes, values
     gc.collect()
     mapped = MappedFile(original.with_suffix(".bin"))
     found = find_projections(mapped.read_model(original).get_ops())
@@ -65,9 +78,9 @@ def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
         mapped.release_pages()
         inputs = np.fromfile(file, np.float16).reshape(-1, weights.shape[1])
         file.unlink()
-        values, scales = round_to_int4(weights, inputs, group)
+        whole, scales = round_to_int4(weights, inputs, emphasis, group)
         edges = np.cumsum([projection.stored.shape[0] for projection in projections])
-        parts = zip(projections, np.split(values, edges), np.split(scales, edges), strict=False)
+        parts = zip(projections, np.split(whole, edges), np.split(scales, edges), strict=False)
         for projection, own_values, own_scales in parts:
             for old, new in ((projection.stored, own_values), (projection.scale, own_scales)):
                 assert old is not None

@@ -22,11 +22,14 @@ def test_errors_cancel_along_correlated_inputs():
     step = np.abs(weights).max(axis=2, keepdims=True) / 7.5 + 1e-9
     nearest = np.round(weights / step).clip(-8, 7) * step
 
-    values, scales = round_to_int4(weights.reshape(48, -1).copy(), inputs.astype(np.float16), 40)
+    emphasis = np.where(np.arange(2000) < 3, 100, 1).astype(np.float32)
+    matrix = weights.reshape(48, -1).copy()
+    values, scales = round_to_int4(matrix, inputs.astype(np.float16), emphasis, 40)
     fitted = values.reshape(weights.shape) * scales[..., None]
     assert (values.min(), values.max()) == (-8, 7)
     ours, theirs = (np.std((w - weights).reshape(48, -1) @ unseen.T) for w in (fitted, nearest))
     assert ours < 0.5 * theirs
+    assert np.std((fitted - weights).reshape(48, -1) @ inputs[:3].T) < 0.3 * ours
 
 
 @pytest.mark.parametrize("family", ["llama", "granite4"])

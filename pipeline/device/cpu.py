@@ -18,6 +18,7 @@ from pipeline.graph.integer import SYMMETRIC_INT8
 from pipeline.graph.spec import Geometry, GraphForm
 from pipeline.ir.nodes import floats
 from pipeline.ir.weights import WeightFormat, decompressed
+from pipeline.sources.gguf.names import LAYERS_PER_CHANNEL
 
 _ACTIVATION_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA")
@@ -78,6 +79,9 @@ def cpu_profile(overrides: Properties) -> Profile:
         properties=lambda role, geometry: usual,
         allocate=mapped_zeros,
         batch_invariant=True,
+        # Without VNNI, groups halve the speed. With it, the rounding of activations leaves no room
+        # for a further error.
+        gguf_weights=None if form.has_vnni(SYMMETRIC_INT8) else LAYERS_PER_CHANNEL,
         target=(
             CORE.get_property("CPU", "FULL_DEVICE_NAME"),
             *CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),

@@ -17,7 +17,7 @@ from pipeline.device.profile import Profile
 from pipeline.device.self_check import Verdict
 from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
 from pipeline.graph.static import Graphs
-from pipeline.sources import ModelFiles, obtain
+from pipeline.sources import ModelFiles
 from pipeline.store import Store
 
 log = logging.getLogger(__name__)
@@ -41,20 +41,11 @@ class Opened:
 def open_model(config: Config, store: Store) -> Opened:
     properties = config.properties or {}
 
-    def files_for(profile: Profile) -> ModelFiles:
-        return obtain(
-            config.model,
-            weights=config.weights,
-            int4_groups=profile.int4_groups,
-            store=store,
-            gguf_weights=profile.gguf_weights,
-        )
-
     def on_cpu(reason: str | None, files: ModelFiles | None = None) -> Opened:
         own = _without_npu(properties) if reason else properties
         _check_properties("CPU", own)
         profile = cpu_profile(own)
-        files = files or files_for(profile)
+        files = files or profile.obtain(config.model, config.weights, store)
         _check_supported(files, profile, config, store)
         executor = cpu_executor(config, store, files, profile)
         if reason:
@@ -67,7 +58,7 @@ def open_model(config: Config, store: Store) -> Opened:
         if config.device == "NPU":
             raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: python -m pipeline.doctor")
         return on_cpu(_NO_NPU)
-    files = files_for(profile)
+    files = profile.obtain(config.model, config.weights, store)
     try:
         return Opened(files, *bring_up(config, store, files, profile))
     except (DeviceUnavailable, UnsupportedModel) as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from pipeline.config import Properties
 from pipeline.graph.spec import Geometry, GraphForm
 from pipeline.ir.weights import WeightFormat
+from pipeline.sources import ModelFiles, obtain
+from pipeline.store import Store
 
 Role = Literal["decode", "prefill", "head"]
 Allocator = Callable[[tuple[int, ...], str], np.ndarray]  # gives zeros of a shape and a type
@@ -44,3 +47,13 @@ class Profile:
     gguf_weights: str | None = None  # what a GGUF file's become, if its own will not do
     target: tuple[str, ...] = ()  # the hardware and software that compiled models depend on
     helpers: Mapping[str, Properties] = field(default_factory=dict)  # plugins that this one uses
+
+    def obtain(self, model: str | Path, weights: str | None, store: Store) -> ModelFiles:
+        """The model, in a format for this device."""
+        return obtain(
+            model,
+            weights=weights,
+            int4_groups=self.int4_groups,
+            store=store,
+            gguf_weights=self.gguf_weights,
+        )

@@ -23,7 +23,7 @@ from pipeline.drafting.model import DraftModel
 from pipeline.drafting.predictor import Predictor
 from pipeline.errors import InvalidInput, PipelineError
 from pipeline.graph.draft_head import HeadShape
-from pipeline.sources import ModelFiles, files, find_export, obtain
+from pipeline.sources import ModelFiles, files, find_export
 from pipeline.sources.gguf.names import is_gguf
 from pipeline.store import Store
 from pipeline.text.tokenizer import Tokenizer
@@ -96,7 +96,7 @@ class Choice:
                 f"{name} is the checkpoint of an EAGLE-3 head. Export it first: optimum-cli export "
                 "openvino --trust-remote-code --task text-generation-with-past --model FOLDER OUT"
             )
-        draft = obtain(name, weights=None, int4_groups=self._cpu.int4_groups, store=self.store)
+        draft = self._cpu.obtain(name, None, self.store)
         if not eagle3.is_eagle3(draft.config):
             return self._draft_model(draft)
         head = eagle3.read(draft, len(self.executor.graphs.geometry.mixers))

@@ -6,6 +6,7 @@ Seven bits keep AVX2's 16-bit pair sums from saturating.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -68,13 +69,19 @@ def make_symmetric(projections: list[Projection]) -> None:
 def decompress_after_lookup(tables: list[Projection]) -> None:
     """In a graph with integer arithmetic, the plugin would expand whole embeddings to f32."""
     for table in tables:
-        if table.format in _FORMATS and table.scale is not None and table.scale.shape[1] == 1:
+        by_row = table.scale is not None and table.scale.shape[-1] == 1
+        if by_row and replace(table.format, group=0) in _FORMATS:
+            assert table.scale is not None
             lookup = table.node.input_values()[1:]
             rows, scales, zero_points = (
                 ops.convert(ops.gather(part, *lookup), "f32")
                 for part in (table.stored, floats(table.scale.get_data()), _zero_points(table))
             )
-            redirect(table.node, ops.multiply(ops.subtract(rows, zero_points), scales))
+            rows = ops.multiply(ops.subtract(rows, zero_points), scales)
+            if table.format.group:
+                kept = [0] * (len(table.node.get_output_partial_shape(0)) - 1)
+                rows = ops.reshape(rows, [*kept, -1], special_zero=True)
+            redirect(table.node, rows)
 
 
 def _zero_points(weights: Projection) -> np.ndarray:

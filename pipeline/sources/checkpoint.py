@@ -1,7 +1,7 @@
 """What a transformers checkpoint is, and the format in which to export it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,15 +57,19 @@ class Checkpoint:
         weights = weights or ("int4" if self.parameters >= INT4_FROM_PARAMETERS else "int8")
         if weights != "int4":
             return weights, None
-        for group in int4_groups:
-            if all(width % group == 0 for width in self.widths):
-                return "int4", group
-        log.info(
-            "Using int8 weights: int4 needs groups of %s, and the model's widths are %s.",
-            " or ".join(map(str, int4_groups)),
-            ", ".join(map(str, self.widths)),
-        )
-        return "int8", None
+        group, objection = choose_int4_group(self.widths, int4_groups)
+        if group is None:
+            log.info("Using int8 weights: %s", objection)
+        return "int4" if group else "int8", group
+
+
+def choose_int4_group(widths: Collection[int], groups: Sequence[int]) -> tuple[int | None, str]:
+    """The first that divides every width, and what to say if none does."""
+    fitting = (group for group in groups if all(width % group == 0 for width in widths))
+    return next(fitting, None), (
+        f"int4 needs groups of {' or '.join(map(str, groups))}, and the model's widths are "
+        f"{', '.join(map(str, sorted(widths)))}."
+    )
 
 
 def hash_of(folder: Path, store: Store, ignored: Collection[str] = ()) -> str:

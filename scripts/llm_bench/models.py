@@ -2,14 +2,13 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from pipeline import InvalidInput, MissingExtra
 from pipeline.device.cpu import cpu_profile
 from pipeline.device.npu import Npu, npu_profile
-from pipeline.sources import ModelFiles, files, hub, obtain
+from pipeline.sources import ModelFiles, files, hub
 from pipeline.sources.ir import weight_format
 from pipeline.store import Store
 
@@ -19,10 +18,9 @@ GGUF_TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 def exported(model: str, weights: str | None, device: str, store: Store) -> ModelFiles:
     """For one of ``GGUF_TYPES``, what we make of llama.cpp's file."""
     profile = npu_profile(Npu(), {}) if device == "NPU" else cpu_profile({})
-    obtained = partial(obtain, int4_groups=profile.int4_groups, store=store)
     if weights is None or weights not in GGUF_TYPES:
-        return obtained(model, weights=weights)
-    converted = obtained(gguf_for(model, weights, store), weights=profile.gguf_weights)
+        return profile.obtain(model, weights, store)
+    converted = profile.obtain(gguf_for(model, weights, store), None, store)
     return replace(converted, name=model if hub.is_hub_id(model) else Path(model).name)
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from pipeline import StaticLLMPipeline
-from pipeline.sources import obtain
 from pipeline.store import Store
 
 ON_CPU = {"NPUW_DEVICES": "CPU"}
@@ -18,7 +17,7 @@ def load(model, device="NPU", properties=None, **arguments):
 
 
 def files_of(model, profile):
-    return obtain(model, weights=None, int4_groups=profile.int4_groups, store=Store())
+    return profile.obtain(model, None, Store())
 
 
 def executor_of(llm):

@@ -12,9 +12,11 @@ import pytest
 
 from pipeline import ModelUnavailable, StaticLLMPipeline, UnsupportedModel
 from pipeline.core import CORE
+from pipeline.device.cpu import cpu_profile
 from pipeline.ir.weights import find_projections
-from pipeline.sources import child, files
+from pipeline.sources import child, files, obtain
 from pipeline.sources.gguf.conversion import convert
+from pipeline.sources.gguf.names import LAYERS_PER_CHANNEL
 from pipeline.sources.tokenizer_file import read_tokenizer
 from pipeline.text.tokenizer import Tokenizer
 from tests.engine.helpers import TOLERANCE, load, random_ids
@@ -90,10 +92,21 @@ def test_a_quantised_file_chats_without_torch_and_converts_once(tiny, tmp_path):
         patch.delattr(child, "convert_gguf")
         llm, original = load(file), load(tiny("llama").ir)
     assert (llm.name, llm.encode(CHAT)) == ("modèle Q8", original.encode(CHAT))
-    assert llm.kv_layout().weight_formats == ("int8 symmetric in groups of 32",)
+    grouping = "per channel" if cpu_profile({}).gguf_weights else "in groups of 32"
+    assert llm.kv_layout().weight_formats == (f"int8 symmetric {grouping}",)
     expected = original.logits(IDS)
     assert np.std(llm.logits(IDS) - expected) < 0.1 * np.std(expected)
     check_every_position(llm, IDS[:40])
+
+
+def test_q8_0_can_stay_as_it_is_or_keep_only_its_ends(tiny, store, tmp_path, no_child):
+    file = written(tiny("llama").checkpoint, tmp_path / "tiny.gguf", as_type("Q8_0"))
+    for weights, groups in [(None, (32, 32)), (LAYERS_PER_CHANNEL, (0, 32))]:
+        found = obtain(file, weights=None, int4_groups=(), store=store, gguf_weights=weights)
+        first, *_, head = find_projections(CORE.read_model(found.graph).get_ordered_ops())
+        assert (first.format.group, head.format.group) == groups
+        llm = load(found.folder, speculate=False, properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
+        assert np.abs(llm.logits(IDS) - plain_logits(found.folder, IDS)).max() < TOLERANCE
 
 
 def test_every_type_of_weights_is_read_as_the_gguf_package_reads_it(get, tmp_path, no_child):

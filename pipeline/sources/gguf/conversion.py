@@ -13,12 +13,15 @@ from openvino.frontend import FrontEndManager
 from pipeline.errors import InvalidInput
 from pipeline.ir.weights import WeightFormat, find_projections, find_tables
 from pipeline.sources import files
+from pipeline.sources.checkpoint import choose_int4_group
 from pipeline.sources.gguf.graph import as_exported
+from pipeline.sources.gguf.names import LAYERS_PER_CHANNEL
 from pipeline.sources.gguf.reading import GgufModel
 from pipeline.sources.gguf.vocabulary import write_text_files
 from pipeline.sources.gguf.weights import convert_weights
 
-_BLOCK = 32  # the weights that share a scale in Q8_0
+_PER_CHANNEL = WeightFormat("int8", quantised=True)
+_Q8_0 = WeightFormat("int8", quantised=True, group=32)
 
 
 def convert(
@@ -46,26 +49,26 @@ def _write_graph(
         "max_position_embeddings": model.setting("context_length"),
     }
     (folder / files.CONFIG).write_text(json.dumps(config), "utf-8")
-    if wanted := _format(model, graph, weights, int4_groups):
-        convert_weights(graph, wanted, scratch)
+    if wanted := _formats(model, graph, weights, int4_groups):
+        convert_weights(graph, *wanted, scratch)
     ov.save_model(graph, folder / files.GRAPH, compress_to_fp16=False)
 
 
-def _format(
+def _formats(
     model: GgufModel, graph: ov.Model, weights: str | None, int4_groups: Sequence[int]
-) -> WeightFormat | None:
+) -> tuple[WeightFormat, WeightFormat] | None:
+    """For the layers, and for the embeddings and the head."""
     if weights == "fp16":
-        return WeightFormat("fp16")
+        return WeightFormat("fp16"), WeightFormat("fp16")
     if weights == "int4":
         widths = {p.node.get_input_shape(1)[1] for p in find_projections(graph.get_ops())}
-        for group in int4_groups:
-            if all(width % group == 0 for width in widths):
-                return WeightFormat("int4", quantised=True, group=group)
-        raise InvalidInput(
-            f"int4 needs groups of {' or '.join(map(str, int4_groups))}, and the widths of "
-            f"{model.name} are {', '.join(map(str, sorted(widths)))}. Choose int8."
-        )
+        group, objection = choose_int4_group(widths, int4_groups)
+        if group is None:
+            raise InvalidInput(f"{model.name} cannot be converted: {objection} Choose int8.")
+        return WeightFormat("int4", quantised=True, group=group), _PER_CHANNEL
     # One scale for each channel is the fastest, and adds next to nothing to four bits' own error.
     if weights == "int8" or model.is_coarse:
-        return WeightFormat("int8", quantised=True)
-    return WeightFormat("int8", quantised=True, group=_BLOCK) if model.is_quantised else None
+        return _PER_CHANNEL, _PER_CHANNEL
+    if not model.is_quantised:
+        return None
+    return _PER_CHANNEL if weights == LAYERS_PER_CHANNEL else _Q8_0, _Q8_0

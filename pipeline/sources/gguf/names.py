@@ -7,6 +7,8 @@ from pathlib import Path, PurePosixPath
 from pipeline.errors import ModelUnavailable, UnsupportedModel
 
 ARCHITECTURES = ("gemma3", "llama", "phi3", "qwen2", "qwen3")
+# A choice of weights. Q8_0's groups stay in the embeddings and the head, where they matter most.
+LAYERS_PER_CHANNEL = "int8 layers"
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _USUAL_TYPE = "Q4_K_M"

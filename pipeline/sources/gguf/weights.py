@@ -15,11 +15,12 @@ _CHUNK = 1 << 19  # weights that fit a core's cache
 _THREADS = 4
 
 
-def convert_weights(model: ov.Model, layers: WeightFormat, scratch: Path) -> None:
-    """As in an export, int4 is for the layers alone: the embeddings and the head are then int8."""
+def convert_weights(
+    model: ov.Model, layers: WeightFormat, ends: WeightFormat, scratch: Path
+) -> None:
+    """``ends`` is for the embeddings and the head."""
     nodes = model.get_ordered_ops()
     *projections, head = find_projections(nodes)
-    ends = WeightFormat("int8", quantised=True) if layers.dtype == "int4" else layers
     readers = [
         *((p, layers) for p in projections),
         *((p, ends) for p in (head, *find_tables(nodes))),

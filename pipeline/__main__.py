@@ -5,10 +5,12 @@ import sys
 from importlib import import_module
 
 from pipeline.cli import run_command
+from pipeline.errors import DISTRIBUTION
 
 _COMMANDS = {
     "chat": "chat with a model, or get one reply",
-    "serve": "serve a model through OpenAI's HTTP API",
+    "serve": "serve models through OpenAI's and Ollama's HTTP APIs",
+    "models": "list the models on disk and some to begin with, or remove one",
     "tune": "fit a draft head, which makes a model's replies faster",
     "doctor": "check this machine and a model, and manage the cache",
     "kvmap": "show a model's KV cache",
@@ -17,12 +19,20 @@ _COMMANDS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="static-llm", description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="store_true", help="show the version")
+    commands = parser.add_subparsers(dest="command")
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command = parser.parse_args(sys.argv[1:2]).command
-    del sys.argv[1]  # the command reads the rest
-    run_command(import_module(f"pipeline.{command}.__main__").main)
+    args = parser.parse_args(sys.argv[1:2])
+    if args.version:
+        from importlib.metadata import version  # slow to import
+
+        print(parser.prog, version(DISTRIBUTION))
+    elif args.command is None:
+        parser.print_help()
+    else:
+        del sys.argv[1]  # the command reads the rest
+        run_command(import_module(f"pipeline.{args.command}.__main__").main)
 
 
 if __name__ == "__main__":

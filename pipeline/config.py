@@ -22,6 +22,7 @@ _CHOICES = {
     "kv": CACHE_TYPES,
     "speculate": (True, False),
     "extend_context": (True, False),
+    "download": (True, False),
     "self_check": (True, False, "again"),
 }
 _RANGES = {
@@ -50,6 +51,7 @@ class Config:
     spare_cache_mb: int | None = 0
     draft: Draft = None
     extend_context: bool = False
+    download: bool = True
 
     def __post_init__(self) -> None:
         check_environment()

@@ -1,5 +1,12 @@
 """Errors that a user can cause. Commands print them as one message, without a traceback."""
 
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+DISTRIBUTION = "static-llm-pipeline"
+
 
 class PipelineError(Exception):
     """Base of every error whose message tells the user what to do."""
@@ -46,10 +53,7 @@ class MissingExtra(PipelineError):
         self.extra = extra
 
     def __str__(self) -> str:
-        return (
-            f"{self.feature} needs the '{self.extra}' extra. "
-            f'In the project folder, run: pip install ".[{self.extra}]"'
-        )
+        return f"{self.feature} needs the '{self.extra}' extra. Run: {_install_command(self.extra)}"
 
 
 class StorageError(PipelineError):
@@ -72,3 +76,19 @@ class PipelineBusy(PipelineError):
 
 class Cancelled(PipelineError):
     """The caller's ``cancel`` event was set before the reply was complete."""
+
+
+def _install_command(extra: str) -> str:
+    """It names the extra's packages, since an index may have a stranger's package of our name."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    wanted = f'".[{extra}]"'  # for a clone that was never installed
+    with suppress(PackageNotFoundError):
+        listed = (each.partition(";") for each in requires(DISTRIBUTION) or ())
+        wanted = " ".join(f'"{name}"' for name, _, marker in listed if f'"{extra}"' in marker)
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    if Path(sys.prefix, "pipx_metadata.json").exists():
+        return f"pipx inject {Path(sys.prefix).name} {wanted}"
+    if find_spec("pip"):
+        return f"{python} -m pip install {wanted}"
+    return f"uv pip install --python {python} {wanted}"

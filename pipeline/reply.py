@@ -48,6 +48,7 @@ class Piece:
     tool_calls: tuple[ToolCallDelta, ...] = ()
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprobs, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # in a piece of their own, before any other
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Reply:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[TokenLogprobs, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the prompt's second token on
+    reasoning_tokens: int = 0
 
     @property
     def tokens_per_step(self) -> float:

@@ -1,6 +1,7 @@
 """The package works once installed, whichever way it came and wherever it is run."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,7 +84,7 @@ class Installation:
 
     def chat(self, model):
         options = "--prompt", "hi", "--max-new-tokens", "4", "--temperature", "0"
-        return self.python("-m", "pipeline.chat", "--model", model, *options)
+        return self.python("-m", "pipeline", "chat", model, *options)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +116,11 @@ class TestWithACompiler:
         assert names == {"bin", "kvcopy", "pipeline"}
         assert [file.stem for file in (installed.site / "bin").iterdir()] == ["static-llm"]
         assert files_in(installed.site) == files_in(installed.clone)
+
+    def test_it_knows_its_version_and_how_to_add_an_extra(self, installed):
+        assert installed.python("-m", "pipeline", "--version").stdout.startswith("static-llm 0.")
+        advice = installed.python("-c", "import pipeline; print(pipeline.MissingExtra('', 'plot'))")
+        assert re.search(r'install.* "matplotlib[<>=\d.,]+"$', advice.stdout)
 
     def test_it_chats(self, installed, tiny):
         result = installed.chat(tiny("llama").ir)

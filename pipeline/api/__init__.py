@@ -9,6 +9,8 @@ from pipeline.device.memory import Memory
 from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
 from pipeline.engine.copies import Copy, recording_copies
 from pipeline.sources import WEIGHT_FORMATS
+from pipeline.sources.inventory import StoredModel, plain_name
+from pipeline.sources.recommended import RECOMMENDED
 from pipeline.text.tokenizer import MAX_CHARACTERS
 
 __all__ = [
@@ -16,13 +18,16 @@ __all__ = [
     "CACHE_TYPES",
     "LOGIT_TOLERANCE",
     "MAX_CHARACTERS",
+    "RECOMMENDED",
     "ROW_TOLERANCE",
     "WEIGHT_FORMATS",
     "Copy",
     "DiskCache",
     "Memory",
     "Options",
+    "StoredModel",
     "check_environment",
     "describe_machine",
+    "plain_name",
     "recording_copies",
 ]

@@ -28,6 +28,7 @@ from pipeline.engine.loop import Engine
 from pipeline.engine.sequence import Progress, Sequence
 from pipeline.errors import ContextOverflow, InvalidInput
 from pipeline.reply import Message, Reply
+from pipeline.sources import hub
 from pipeline.store import Store
 from pipeline.text.template import TemplateArgs, Tools
 from pipeline.text.tokenizer import Tokenizer
@@ -53,6 +54,7 @@ class StaticLLMPipeline:
         spare_cache_mb: int = 0,
         draft: Draft = None,
         extend_context: bool = False,
+        download: bool = True,
     ) -> None:
         config = Config(
             model=model,
@@ -69,9 +71,11 @@ class StaticLLMPipeline:
             spare_cache_mb=spare_cache_mb,
             draft=draft,
             extend_context=extend_context,
+            download=download,
         )
         self._store = store = Store(config.cache_dir)
-        opened = open_model(config, store)
+        with hub.downloading(config.download):
+            opened = open_model(config, store)
         self._files, executor = opened.files, opened.executor
         self._tokenizer = Tokenizer(self._files, store)
         self._requests = Requests(self._files, self._tokenizer)
@@ -79,7 +83,8 @@ class StaticLLMPipeline:
         self._speculate = config.speculate
         spare_bytes = (config.spare_cache_mb or 0) << 20
         choice = Choice(config, store, self._files, self._tokenizer, executor)
-        predictor = choice.predictor()
+        with hub.downloading(config.download):
+            predictor = choice.predictor()
         sources = Sources(phrases, predictor) if config.speculate else None
         self._driver = Driver(Engine(executor, spare_bytes, sources))
 
@@ -92,6 +97,9 @@ class StaticLLMPipeline:
         self.suggested_draft = None if predictor else choice.missing_sibling()
         self.max_context = executor.shapes.max_context
         self.vocabulary_size = self._tokenizer.size
+        self.family = str(self._files.config.get("model_type", "unknown"))
+        self.weight_bytes = executor.graphs.geometry.weight_bytes
+        self.thinks = self._requests.thinks
         self.has_chat_template = self._requests.has_chat_template
 
     def encode(
@@ -99,6 +107,24 @@ class StaticLLMPipeline:
     ) -> list[int]:
         """The token ids that ``generate`` would give the model."""
         return self._requests.encode(prompt, tools, template_args)
+
+    def decode(self, token_ids: abc.Sequence[int], *, control_tokens: bool = False) -> str:
+        """Their text. Control tokens, such as the end of a turn, are left out unless asked for."""
+        return self._tokenizer.decode(self._requests.checked_ids(token_ids), control_tokens)
+
+    def chat(
+        self,
+        message: str,
+        *,
+        on_progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+        **options: Unpack[Keywords],
+    ) -> Reply:
+        """Answers one message of the user's. It remembers no earlier one."""
+        if not isinstance(message, str):
+            raise InvalidInput("chat takes one message, as text. Give a conversation to generate.")
+        prompt = [{"role": "user", "content": message}]
+        return self.generate(prompt, on_progress=on_progress, cancel=cancel, **options)
 
     def generate(
         self,
@@ -121,7 +147,7 @@ class StaticLLMPipeline:
     ) -> list[Reply]:
         """What ``generate`` would give for each. ``on_progress`` counts finished replies."""
         _check_hooks(on_progress, cancel)
-        checked = Options(**options)
+        checked = Options.of(options)
         listed = check_prompts(prompts, lambda p: self._fitting(self._requests.ids_of(p, checked)))
         sequences = (self._sequence(prompt, options, None, cancel) for prompt in listed)
         with counting(len(listed), on_progress) as count:
@@ -203,6 +229,11 @@ class StaticLLMPipeline:
             identity = identity_of(self._files, self._store, engine.executor)
             return saving.restore(path, identity, engine)
 
+    def limit_caches(self, size: int) -> None:
+        """The bytes that all KV caches may take together, for a process with several models."""
+        with self._driver.between_steps() as engine:
+            engine.caches.limit(size)
+
     def reset(self) -> None:
         """Forgets the cached tokens, and all else that was learned from them."""
         with self._driver.between_steps() as engine:
@@ -228,7 +259,7 @@ class StaticLLMPipeline:
         cancel: threading.Event | None,
     ) -> Sequence:
         _check_hooks(on_progress, cancel)
-        request = self._requests.prepare(prompt, Options(**options))
+        request = self._requests.prepare(prompt, Options.of(options))
         self._fitting(request.prompt_ids)
         return Sequence(request, self.max_context, self._speculate, on_progress, cancel)
 

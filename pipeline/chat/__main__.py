@@ -10,7 +10,7 @@ from pipeline.chat.arguments import generation_options, parse_arguments
 from pipeline.chat.display import Display
 from pipeline.chat.session import Session
 from pipeline.cli import open_pipeline, run_command
-from pipeline.cli.documents import STANDARD_INPUT, as_message, is_input_redirected, read_text
+from pipeline.cli.documents import STANDARD_INPUT, as_messages, is_input_redirected, read_text
 
 
 def main() -> int | None:
@@ -20,26 +20,25 @@ def main() -> int | None:
         from pipeline.chat.batch import run_batch  # which a chat need not import
 
         return run_batch(args, options)
-    documents = [as_message(path) for path in args.file]
+    documents = [text for path in args.file for text in as_messages(path)]
     question = args.prompt
     if question is None and (STANDARD_INPUT in args.file or sys.stdin is None):
         question = ""
     elif question is None and not sys.stdin.isatty():
         question = read_text(STANDARD_INPUT).removesuffix("\n")
 
-    display = Display()
+    display = Display(args.markdown)
     for handler in logging.getLogger("pipeline").handlers:
         handler.addFilter(display.make_way)
     if args.prompt is not None and not args.file and is_input_redirected():
         display.note("With --prompt, standard input is not read. To include it, add: --file -")
     with closing(open_pipeline(args)) as llm:
-        display.note(f"{llm.name} on {llm.device}, with a context of {llm.max_context:,} tokens.")
+        session = Session(llm, display, options, args.system)
         if kvcopy.backend() != "native":
             display.note(
                 "The KV cache is copied by the slower copy_to fallback. For the C path, install "
                 "again with a C compiler, and leave KVCOPY_BACKEND unset."
             )
-        session = Session(llm, display, options, args.system)
         if args.load:
             session.load(Path(args.load))
         if question is None:
@@ -50,7 +49,7 @@ def main() -> int | None:
                     f"For faster replies, start once with --draft {llm.suggested_draft}. "
                     "From then on it is used where it pays."
                 )
-            Terminal(session, display).run(documents)
+            Terminal(session, display, args).run(documents)
         elif question.strip():
             session.ask(*documents, question)
         elif documents:

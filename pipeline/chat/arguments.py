@@ -9,7 +9,7 @@ from pipeline.cli import add_model_arguments
 from pipeline.cli.documents import read_text
 from pipeline.errors import InvalidInput
 
-_NUMBERS = {
+NUMBERS = {
     "max_new_tokens": (int, "longest reply (default: until it ends or the context is full)"),
     "temperature": (float, "0 always takes the likeliest token"),
     "top_k": (int, "sample from this many of the likeliest tokens"),
@@ -20,6 +20,8 @@ _NUMBERS = {
     "frequency_penalty": (float, "the same, for each time that the reply has it"),
     "seed": (int, "makes sampled replies repeatable"),
 }
+_OTHER_NAMES = {"num_predict": "max_new_tokens", "repeat_penalty": "repetition_penalty"}
+_SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,7 +38,8 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="PATH",
-        help="put a UTF-8 text file into the chat; may be repeated; - is standard input",
+        help="put a text, PDF or .docx file, a folder or a pattern into the chat; may be repeated; "
+        "- is standard input",
     )
     add("--load", metavar="PATH", help="continue a chat that /save wrote")
     add(
@@ -51,6 +54,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--json-schema", metavar="FILE", help="make every reply JSON that fits this schema")
     add(
+        "--markdown",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="on a terminal, render Markdown and wrap at words (default: on)",
+    )
+    add(
         "--think",
         action=argparse.BooleanOptionalAction,
         help="turn thinking on or off, in a model that has the switch",
@@ -59,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group(
         "sampling", "Unset options come from the model's generation_config.json."
     ).add_argument
-    for name, (kind, explanation) in _NUMBERS.items():
+    for name, (kind, explanation) in NUMBERS.items():
         metavar = "N" if kind is int else "X"
         add("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=explanation)
     add("--stop", action="append", metavar="TEXT", help="end a reply here; may be repeated")
@@ -82,7 +91,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for each reply."""
-    options = {name: getattr(args, name) for name in (*_NUMBERS, "stop", "ignore_eos")}
+    options = {name: getattr(args, name) for name in (*NUMBERS, "stop", "ignore_eos")}
     if args.logit_bias:
         options["logit_bias"] = dict(args.logit_bias)
     if args.think is not None:
@@ -91,6 +100,30 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
         options["json_schema"] = _read_schema(args.json_schema)
     Options(**options)  # a mistake is reported now, not after the model has loaded
     return {name: value for name, value in options.items() if value is not None}
+
+
+def changed_options(options: dict[str, Any], setting: str) -> dict[str, Any]:
+    """After a setting such as "temperature 0.5". Ollama's spellings work too."""
+    name, _, text = setting.removeprefix("parameter ").strip().partition(" ")
+    name, text = name.lstrip("-").replace("-", "_").lower(), text.strip()
+    name = _OTHER_NAMES.get(name, name)
+    value: Any = None
+    if name == "nothink":
+        name, text = "think", "off"
+    if name not in (*NUMBERS, "think", "stop"):
+        raise InvalidInput(f"There is no setting {name!r}. Use: {', '.join(NUMBERS)}, stop, think.")
+    try:
+        if text == "default":
+            pass
+        elif name == "think":
+            value = {"enable_thinking": _SWITCH[text.lower()]}
+        else:
+            value = [text] if name == "stop" else NUMBERS[name][0](text)
+    except KeyError, ValueError:
+        wanted = "on, off" if name == "think" else "a number"
+        raise InvalidInput(f"{name} takes {wanted} or default, not {text!r}.") from None
+    changed = options | {"template_args" if name == "think" else name: value}
+    return {name: value for name, value in changed.items() if value is not None}
 
 
 def _id_and_bias(text: str) -> tuple[int, float]:

@@ -1,5 +1,6 @@
 """The messages of a chat, and which of them to give up when they outgrow the context."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pipeline.errors import ContextOverflow, InvalidInput
 from pipeline.reply import Message
 
 _INSTRUCTING_ROLES = ("system", "developer")
+_FILE = re.compile(r"File (.{1,1000}):\n\n")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,18 @@ class Conversation:
     @property
     def awaits_reply(self) -> bool:
         return bool(self.history) and self.history[-1]["role"] == "user"
+
+    @property
+    def file_names(self) -> list[str]:
+        texts = (message["content"] for message in self.history if message["role"] == "user")
+        return [found[1] for text in texts if (found := _FILE.match(text))]
+
+    def undone(self) -> Conversation:
+        """Without the last question and its answer. Files that were read before it stay."""
+        history = list(self.history)
+        while history and history.pop()["role"] != "user":
+            pass
+        return replace(self, history=tuple(history))
 
     def with_texts(self, *texts: str) -> Conversation:
         return self.with_messages(*({"role": "user", "content": text} for text in texts))

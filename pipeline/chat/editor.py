@@ -1,6 +1,7 @@
 """Line editing. Its history lives in memory only, because chats are private."""
 
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
@@ -8,10 +9,14 @@ from contextlib import nullcontext
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import CompleteStyle
+
+QUOTE = '"""'
+_OPEN_QUOTE = re.compile(rf"\s*(/\w+ +(\w+ +)?)?{QUOTE}(?!.*{QUOTE}\s*$).*", re.DOTALL)
 
 
 class LineEditor:
@@ -23,6 +28,10 @@ class LineEditor:
         @keys.add("escape", "enter")
         def new_line(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
+
+        @keys.add("enter", filter=Condition(self._is_quote_open))
+        def go_on(event: KeyPressEvent) -> None:
+            new_line(event)
 
         self._session: PromptSession[str] = PromptSession(
             ">>> ",
@@ -38,6 +47,15 @@ class LineEditor:
         """One message, with any pasted line breaks. Status lines appear above it meanwhile."""
         with patch_stdout() if sys.stdout.isatty() else nullcontext():
             return self._session.prompt(handle_sigint=False)
+
+    def _is_quote_open(self) -> bool:
+        return _OPEN_QUOTE.fullmatch(self._session.default_buffer.text) is not None
+
+
+def unquoted(text: str) -> str | None:
+    """What lies between two QUOTEs, if they are around the whole text."""
+    found = re.fullmatch(rf"\s*{QUOTE}\n?(.*?)\n?{QUOTE}\s*", text, re.DOTALL)
+    return found[1] if found else None
 
 
 class _CommandCompleter(Completer):

@@ -1,4 +1,4 @@
-"""What a chat does with the pipeline: ask, retry, read, save and load."""
+"""What a chat does with the pipeline: ask, retry, read, save, load and change its settings."""
 
 import threading
 from contextlib import suppress
@@ -8,12 +8,14 @@ from typing import Any
 
 import kvcopy
 from pipeline import StaticLLMPipeline
+from pipeline.chat.arguments import NUMBERS, changed_options
 from pipeline.chat.conversation import Conversation
 from pipeline.chat.display import Display
 from pipeline.errors import Cancelled, InvalidInput, PipelineError
 from pipeline.reply import Message, Piece, Reply
 
 _REPLY_ROOM = 512  # tokens kept free for a reply of unknown length
+_SHOWN_ON_LOAD = 600  # characters at the end of a message
 BASE_MODEL_REPLY = 256  # a base model seldom stops by itself
 
 
@@ -21,27 +23,57 @@ class Session:
     def __init__(
         self, llm: StaticLLMPipeline, display: Display, options: dict[str, Any], system: str | None
     ) -> None:
-        self._llm = llm
         self._display = display
-        self._options = dict(options)
-        self._chat = Conversation(
-            () if system is None else ({"role": "system", "content": system},)
-        )
+        self._given_options = options
+        self._chat = Conversation(_as_system(system))
         self._last_asked: Conversation | None = None
-        self._last_reply: Reply | None = None
         self._retries = 0
         self.cancel = threading.Event()
+        self.use(llm)
 
+    def use(self, llm: StaticLLMPipeline) -> None:
+        """The chat goes on with this model."""
+        self._llm = llm
+        self._last_reply: Reply | None = None
+        self._display.note(
+            f"{llm.name} on {llm.device}, with a context of {llm.max_context:,} tokens."
+        )
         if not llm.has_chat_template:
-            limit = self._options.setdefault("max_new_tokens", BASE_MODEL_REPLY)
-            display.note(
+            self._display.note(
                 "This model has no chat template, so it continues your text instead of answering "
-                f"it, for up to {limit:,} tokens (--max-new-tokens)."
+                f"it, for up to {self._options['max_new_tokens']:,} tokens (--max-new-tokens)."
             )
-        # A schema or a system prompt that the model cannot take is refused before anyone types.
-        llm.stream(self._prompt(self._chat.with_texts(".")), **self._options).close()
-        if "template_args" in options and not self._has_thinking_switch():
-            display.note("This model has no thinking switch: --think and --no-think do nothing.")
+        self._check(self._given_options, self._chat.system)
+
+    def set(self, setting: str) -> None:
+        """Without one, lists those that are set."""
+        options = changed_options(self._given_options, setting) if setting else self._given_options
+        self._check(options, self._chat.system)
+        self._given_options = options
+        shown = {name: options.get(name) for name in (*NUMBERS, "stop")}
+        if switch := options.get("template_args"):
+            shown["think"] = "on" if switch["enable_thinking"] else "off"
+        listed = ", ".join(f"{name} {value}" for name, value in shown.items() if value is not None)
+        self._display.note(f"Set: {listed}." if listed else "Every setting has its default.")
+
+    def set_system(self, text: str) -> None:
+        """Without a text, shows it."""
+        if not text:
+            prompts = [message["content"] for message in self._chat.system]
+            self._display.note("\n\n".join(prompts) or "There is no system prompt of yours.")
+            return
+        system = _as_system(None if text == "default" else text)
+        self._check(self._given_options, system)
+        self._chat = replace(self._chat, system=system)
+        self._last_asked = self._last_asked and replace(self._last_asked, system=system)
+        self._display.note("The system prompt is set." if system else "The system prompt is gone.")
+
+    def undo(self) -> None:
+        if not self._chat.history:
+            raise InvalidInput("There is nothing to undo.")
+        what = "file" if self._chat.awaits_reply else "message and its reply"
+        self._go_on_from(self._chat.undone())
+        self._display.note(f"Took back the last {what}.")
 
     def ask(self, *texts: str) -> None:
         self._answer(self._chat.with_texts(*texts), retries=0)
@@ -88,10 +120,13 @@ class Session:
             )
             if chat.history:
                 self._prefill(chat)
-        self._chat, self._last_asked, self._last_reply = chat, None, None
-        if chat.history and chat.history[-1]["role"] == "assistant":
-            self._last_asked = replace(chat, history=chat.history[:-1])
+        self._go_on_from(chat)
         self._display.note(f"Loaded {_counted(len(chat.turn_starts), 'turn')} from {path}.")
+        for message in chat.history[-2:]:
+            text, names = message["content"], Conversation(history=(message,)).file_names
+            text = text if len(text) <= _SHOWN_ON_LOAD else f"...{text[-_SHOWN_ON_LOAD:]}"
+            start = ">>> " if message["role"] == "user" else ""
+            self._display.note(f">>> /read {names[0]}" if names else start + text)
 
     def show_stats(self) -> None:
         llm, reply = self._llm, self._last_reply
@@ -119,9 +154,28 @@ class Session:
     def close(self) -> None:
         self._llm.close()
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        usual = {} if self._llm.has_chat_template else {"max_new_tokens": BASE_MODEL_REPLY}
+        return usual | self._given_options
+
+    def _check(self, options: dict[str, Any], system: tuple[Message, ...]) -> None:
+        """What the model cannot take is refused now, before anyone types."""
+        self._llm.stream(self._prompt(Conversation(system).with_texts(".")), **options).close()
+        if "template_args" in options and not self._has_thinking_switch():
+            self._display.note(
+                "This model has no thinking switch: --think and --no-think do nothing."
+            )
+
+    def _go_on_from(self, chat: Conversation) -> None:
+        self._chat, self._last_asked, self._last_reply = chat, None, None
+        if chat.history and chat.history[-1]["role"] == "assistant":
+            self._last_asked = replace(chat, history=chat.history[:-1])
+
     def _answer(self, chat: Conversation, retries: int) -> None:
         chat = self._fitted(chat)
-        options = dict(self._options)
+        options = self._options
+        is_prose = self._llm.has_chat_template and "json_schema" not in options
         if "seed" in options and retries:
             options["seed"] = (options["seed"] + retries) % 2**63
         self._last_asked, self._last_reply, self._retries = chat, None, retries
@@ -135,13 +189,13 @@ class Session:
             ) as stream:
                 for piece in stream:
                     pieces.append(piece)
-                    self._display.piece(piece)
+                    self._display.piece(piece, is_prose)
         except Cancelled:
             if text := "".join(piece.text for piece in pieces):
                 self._chat = chat.with_messages({"role": "assistant", "content": text})
             raise
         finally:
-            self._display.end_line()
+            self._display.end()
         reply = self._last_reply = stream.reply
         assert reply is not None
         self._chat = chat.with_messages(reply.message)
@@ -154,10 +208,10 @@ class Session:
         ids = self._encode(chat)[: self._llm.max_context]
         try:
             self._llm.generate(
-                ids, max_new_tokens=1, on_progress=self._display.progress, cancel=self.cancel
+                ids, max_new_tokens=0, on_progress=self._display.progress, cancel=self.cancel
             )
         finally:
-            self._display.end_line()
+            self._display.end()
 
     def _fitted(self, chat: Conversation, leave_room: bool = True) -> Conversation:
         context = self._llm.max_context
@@ -167,6 +221,8 @@ class Session:
             kept = " and kept the system prompt" if chat.system else ""
             turns = _counted(dropped, "turn")
             self._display.note(f"The chat outgrew the context: dropped the oldest {turns}{kept}.")
+            if lost := chat.file_names[: len(chat.file_names) - len(fitted.file_names)]:
+                self._display.note(f"The model no longer sees {', '.join(lost)}. Use /read again.")
         return fitted
 
     def _prompt(self, chat: Conversation) -> list[Message] | str:
@@ -183,12 +239,16 @@ class Session:
         return len(self._encode(chat))
 
     def _has_thinking_switch(self) -> bool:
-        prompt = self._prompt(self._chat.with_texts("Hello"))
+        prompt = self._prompt(Conversation().with_texts("Hello"))
         on, off = (
             self._llm.encode(prompt, template_args={"enable_thinking": flag})
             for flag in (True, False)
         )
         return on != off
+
+
+def _as_system(text: str | None) -> tuple[Message, ...]:
+    return () if text is None else ({"role": "system", "content": text},)
 
 
 def _counted(number: int, noun: str) -> str:

@@ -2,51 +2,69 @@
 
 import os
 import re
+import shlex
 import signal
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from pipeline.api import DiskCache
 from pipeline.chat.display import Display
-from pipeline.chat.editor import LineEditor
+from pipeline.chat.editor import QUOTE, LineEditor, unquoted
 from pipeline.chat.session import Session
-from pipeline.cli.documents import as_message
+from pipeline.cli.documents import as_messages
+from pipeline.cli.model import for_another_model, open_pipeline
 from pipeline.errors import Cancelled, InvalidInput, PipelineError
 
-HELP = """\
-/clear       start again; the system prompt stays
-/retry       answer the last message again
-/read PATH   put a text file into the chat
-/save PATH   write the chat and its cache to a file
-/load PATH   continue a saved chat
-/stats       context in use, and the speed of the last reply
-/help        this list
-/exit        leave; so does Ctrl-D
-Ctrl-C stops a reply. Alt-Enter starts a new line. // starts a message with a slash."""
+HELP = f"""\
+/clear           start again; the system prompt stays
+/retry           answer the last message again
+/undo            take back the last message and its reply
+/read PATH       put a text, PDF or .docx file, a folder or a pattern into the chat
+/save PATH       write the chat and its cache to a file
+/load PATH       continue a saved chat
+/model NAME      go on with another model; alone, it lists those on disk
+/system TEXT     set the system prompt; alone, it shows it
+/set NAME VALUE  such as temperature 0.5, think off, or seed default
+/stats           context in use, and the speed of the last reply
+/help, /?        this list
+/exit, /bye      leave; so does Ctrl-D
+Ctrl-C stops a reply. // starts a message with a slash.
+For several lines, put {QUOTE} before and after them, or press Alt-Enter."""
 
-_COMMAND = re.compile(r"(/[a-zA-Z]+)(?:[ \t]+(.*))?")
+_COMMAND = re.compile(rf"(/[a-zA-Z]+|/\?)(?:[ \t]+(.*|(?:\w+ +)?{QUOTE}(?s:.*)))?")
+_FAREWELLS = ("/exit", "/bye", "/quit")
 
 
 class Terminal:
-    def __init__(self, session: Session, display: Display) -> None:
-        self._session = session
-        self._display = display
+    def __init__(self, session: Session, display: Display, args: Namespace) -> None:
+        """``args`` are those that the session's model was opened with."""
+        self._session, self._display, self._args = session, display, args
         self._commands: dict[str, Callable[[], None]] = {
             "/clear": session.clear,
             "/retry": session.retry,
+            "/undo": session.undo,
             "/stats": session.show_stats,
             "/help": partial(display.note, HELP),
+            "/?": partial(display.note, HELP),
+        }
+        self._text_commands: dict[str, Callable[[str], None]] = {
+            "/model": self._change_model,
+            "/system": lambda text: session.set_system(unquoted(text) or text),
+            "/set": self._set,
         }
         self._path_commands: dict[str, Callable[[Path], None]] = {
-            "/read": lambda path: session.read(as_message(str(path))),
+            "/read": lambda path: session.read(*as_messages(str(path))),
             "/save": session.save,
             "/load": session.load,
         }
 
     def run(self, documents: list[str]) -> None:
-        editor = LineEditor([*self._commands, *self._path_commands, "/exit"], self._path_commands)
+        names = [*self._commands, *self._text_commands, *self._path_commands, *_FAREWELLS]
+        editor = LineEditor(names, self._path_commands)
         with (
             ThreadPoolExecutor(1, "prepare") as background,
             closing(self._session),  # before the executor waits for what it is preparing
@@ -66,13 +84,16 @@ class Terminal:
                     return
                 finally:
                     preparing.cancel()  # if it has not started; otherwise it gives way by itself
-                if line.strip().lower() in ("/exit", "/quit"):
+                if line.strip().lower() in _FAREWELLS:
                     return
                 if line.strip():
                     self._attempt(partial(self._obey, line))
 
     def _obey(self, line: str) -> None:
         command = _COMMAND.fullmatch(line.strip())
+        if (quoted := unquoted(line)) is not None:
+            self._session.ask(quoted)
+            return
         if command is None:
             self._session.ask(line[1:] if line.startswith("//") and "\n" not in line else line)
             return
@@ -81,12 +102,39 @@ class Terminal:
             if not argument:
                 raise InvalidInput(f"{name} needs a file: {name} PATH")
             self._path_commands[name](_path(argument))
+        elif name in self._text_commands:
+            self._text_commands[name](argument or "")
         elif name not in self._commands:
             raise InvalidInput(f"Unknown command {line.strip()}. /help lists the commands.")
         elif argument:
             raise InvalidInput(f"{name} takes nothing after it.")
         else:
             self._commands[name]()
+
+    def _set(self, setting: str) -> None:
+        name, _, text = setting.partition(" ")
+        if name == "system":  # as in Ollama
+            self._text_commands["/system"](text)
+        else:
+            self._session.set(setting)
+
+    def _change_model(self, name: str) -> None:
+        cache = DiskCache(self._args.cache_dir)
+        if not name:
+            names = [model.name for model in cache.models() if model.is_runnable]
+            self._display.note("\n".join([f"This is {self._args.model}. On this disk:", *names]))
+            return
+        stored = cache.find_model(name)
+        source = (stored.source, stored.weights) if stored else (_as_typed(name), None)
+        args = for_another_model(self._args, *source)
+        self._session.close()  # first, as the memory may not hold both
+        try:
+            self._session.use(open_pipeline(args))
+            self._args = args
+        except PipelineError, KeyboardInterrupt:
+            self._session.close()
+            self._session.use(open_pipeline(self._args))
+            raise
 
     def _attempt(self, action: Callable[[], None]) -> None:
         """Whatever goes wrong with one line, the chat goes on."""
@@ -117,9 +165,16 @@ class Terminal:
 
 
 def _path(argument: str) -> Path:
-    """Terminals put quotes around a file that is dragged into them."""
+    return Path(os.path.expanduser(_as_typed(argument))).absolute()  # noqa: PTH111 (Path's can raise)
+
+
+def _as_typed(argument: str) -> str:
+    """Terminals put quotes around a file that is dragged into them, or escape its spaces."""
     if "\0" in argument:
         raise InvalidInput("A path cannot hold a NUL character.")
-    if argument[0] == argument[-1] and argument[0] in "'\"":
-        argument = argument[1:-1]
-    return Path(os.path.expanduser(argument)).absolute()  # noqa: PTH111 (Path's can raise)
+    if os.name == "nt":  # where a backslash is no escape
+        return argument[1:-1] if argument[0] == argument[-1] in "'\"" else argument
+    with suppress(ValueError):  # an apostrophe, or several words
+        (word,) = shlex.split(argument)
+        return argument if os.path.lexists(argument) else word
+    return argument

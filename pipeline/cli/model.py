@@ -26,20 +26,28 @@ _CONSTRUCTOR_OPTIONS = (
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
     """Those that say which model. Returns the function that adds more to their group."""
-    add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a Hub id or URL, a folder, a GGUF file, owner/repo:Q4_K_M, or a model that Ollama "
-        "has (default: %(default)s)",
+    group = parser.add_argument_group("model")
+    add, add_name = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add_name(
+        "model",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        metavar="MODEL",
+        help="a name from 'static-llm models', a Hub id or URL, a folder, a GGUF file or "
+        f"owner/repo:Q4_K_M (default: {DEFAULT_MODEL})",
     )
+    add_name("--model", default=DEFAULT_MODEL, help="the same")
     add("--weights", choices=WEIGHT_FORMATS, help="for a checkpoint or a GGUF file")
+    add_cache_argument(add)
+    return add
+
+
+def add_cache_argument(add: Callable[..., object]) -> None:
     add(
         "--cache-dir",
         metavar="FOLDER",
         help="for exports and compiled models (default: $PIPELINE_CACHE, else the user's cache)",
     )
-    return add
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +92,14 @@ def open_pipeline(args: argparse.Namespace, **extra: Any) -> StaticLLMPipeline:
     options = {name: getattr(args, name) for name in _CONSTRUCTOR_OPTIONS}
     options["properties"] = dict(args.properties) if args.properties else None
     return StaticLLMPipeline(args.model, **options | extra)
+
+
+def for_another_model(
+    args: argparse.Namespace, model: str, weights: str | None = None
+) -> argparse.Namespace:
+    """Without the options that were chosen for the first one."""
+    own = {"model": model, "weights": weights, "max_context": None, "extend_context": False}
+    return argparse.Namespace(**vars(args) | own | {"draft": args.draft and None})
 
 
 def _key_and_value(text: str) -> tuple[str, str]:

@@ -1,9 +1,10 @@
 """The keywords of ``generate``, checked once."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
+from types import GenericAlias
 from typing import Any, Self, TypedDict
 
 from pipeline.errors import InvalidInput
@@ -15,7 +16,7 @@ MAX_LOGPROBS = 20
 
 _INT64 = 2**63 - 1
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_new_tokens": (int, 1, _INT64),
+    "max_new_tokens": (int, 0, _INT64),
     "temperature": (float, 0, 100),
     "top_k": (int, 0, _INT64),
     "top_p": (float, 0, 1),
@@ -25,6 +26,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (float, -2, 2),
     "seed": (int, -_INT64 - 1, 2**64 - 1),
     "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
 }
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
@@ -45,11 +47,13 @@ class Keywords(TypedDict, total=False):
     stop: Sequence[str]
     ignore_eos: bool
     logprobs: int | None
-    tools: list[Tool] | None
+    prompt_logprobs: int | None
+    tools: Sequence[Tool | Callable[..., Any]] | None
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type | None
     template_args: Mapping[str, Any] | None
+    continue_final_message: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +73,13 @@ class Options:
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report with each token
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     tools: list[Tool] | None = None
     tool_choice: str | Mapping[str, str] = "auto"
     parallel_tool_calls: bool = True
     json_schema: Mapping[str, Any] | None = None
     template_args: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
 
     def __new__(cls, **options: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -81,6 +87,10 @@ class Options:
             if name not in known:
                 raise InvalidInput(f"There is no option {name!r}. Use: {', '.join(known)}.")
         return super().__new__(cls)
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -116,10 +126,14 @@ def _checked(name: str, value: Any) -> Any:
     if name in _RANGES:
         return _number(name, value, *_RANGES[name])
     match name, value:
-        case "ignore_eos" | "parallel_tool_calls", bool():
+        case "ignore_eos" | "parallel_tool_calls" | "continue_final_message", _:
+            if not isinstance(value, bool):
+                raise _refusal(name, "True or False", value)
             return value
-        case "ignore_eos" | "parallel_tool_calls", _:
-            raise _refusal(name, "True or False", value)
+        case "json_schema", type() | GenericAlias():
+            from pipeline.text.python_types import schema_of  # pydantic is slow to import
+
+            return schema_of(value)
         case "stop", _:
             return _stop_strings(value)
         case "tools", _:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.decoding.logprobs import Measure, measure_for
 from pipeline.decoding.options import Options
 from pipeline.decoding.sampling import Sampler
 from pipeline.decoding.writer import Writer
@@ -17,16 +18,16 @@ from pipeline.reply import Message
 from pipeline.sources import ModelFiles
 from pipeline.text.constraints import Constraints
 from pipeline.text.grammar import Grammar, GrammarCompiler
+from pipeline.text.messages import normalise
 from pipeline.text.prompt import PromptBuilder
 from pipeline.text.template import ChatTemplate, TemplateArgs, Tools
-from pipeline.text.thinking import CLOSE, OPEN, Thinking
+from pipeline.text.thinking import Markup, Thinking
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.text.tool_formats import FORMATS
+from pipeline.text.tool_formats import GENERIC, formats_in
 from pipeline.text.tools import Tool, ToolUse, checked_tools
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
-_MARKERS = {OPEN, CLOSE, *(marker for form in FORMATS for marker in (form.opener, form.closer))}
 _PROMPT_END = 16  # tokens: enough for a thinking marker and the white space after it
 
 
@@ -37,6 +38,7 @@ class Request:
     sampler: Sampler
     writer: Writer
     end_ids: frozenset[int]  # those that end a turn
+    measure_prompt: Measure | None
 
 
 class Requests:
@@ -48,9 +50,14 @@ class Requests:
         template = ChatTemplate(files, tokenizer)
         self._builder = PromptBuilder(template)
         self.has_chat_template = template.exists
-        added = tokenizer.added_tokens
-        self._thinks = CLOSE in added or OPEN in template.source_for(None)
-        self._marker_ids = frozenset(added[marker] for marker in _MARKERS if marker in added)
+        added, source = tokenizer.added_tokens, template.source_for(None)
+        self._source, self._markup = source, Markup.of(source)
+        self.thinks = self._markup.close in added or self._markup.open in source
+        spelled = [self._markup.open, self._markup.close, self._markup.gap, self._markup.answer]
+        for form in (GENERIC, *formats_in(template.source_for([{}]))):
+            spelled += [form.opener, form.closer, form.call.after_name]
+        markers = " ".join(spelled)
+        self._marker_ids = frozenset(id_ for text, id_ in added.items() if text in markers)
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
@@ -60,7 +67,9 @@ class Requests:
         return self._encode(prompt, [] if tools is None else checked_tools(tools), template_args)
 
     def ids_of(self, prompt: Prompt, options: Options) -> list[int]:
-        return self._encode(prompt, _offered(options), options.template_args)
+        return self._encode(
+            prompt, _offered(options), options.template_args, options.continue_final_message
+        )
 
     def prepare(self, prompt: Prompt, options: Options) -> Request:
         tokenizer, chat = self._tokenizer, _is_chat(prompt)
@@ -70,9 +79,11 @@ class Requests:
             form = self._builder.tool_format
             tools = ToolUse.of(offered, form, options.tool_choice, options.parallel_tool_calls)
         thinking = Thinking.OVER
-        if chat:
+        if options.continue_final_message:
+            thinking = Thinking.within(normalise(prompt[-1:], self._source)[0]["content"])
+        elif chat:
             thinking = Thinking.after(b"".join(map(tokenizer.spell, ids[-_PROMPT_END:])))
-        grammar, constraints = None, Constraints.of(options.json_schema, tools)
+        grammar, constraints = None, Constraints.of(options.json_schema, tools, self._markup)
         if constraints:
             grammar, constraints = self._compiled(constraints, thinking)
         sampler = Sampler(
@@ -87,23 +98,29 @@ class Requests:
             thinking=thinking,
             constraints=constraints,
         )
-        return Request(ids, options, sampler, writer, tokenizer.end_ids)
+        alternatives = options.prompt_logprobs
+        measure = None if alternatives is None else measure_for(tokenizer, alternatives)
+        return Request(ids, options, sampler, writer, tokenizer.end_ids, measure)
 
-    def _encode(self, prompt: Any, tools: list[Tool], template_args: TemplateArgs) -> list[int]:
+    def _encode(
+        self, prompt: Any, tools: list[Tool], template_args: TemplateArgs, continues: bool = False
+    ) -> list[int]:
         if _is_chat(prompt):
-            ids = self._builder.encode(prompt, tools, template_args)
-        elif tools or template_args:
-            raise InvalidInput("tools and template_args need a prompt that is a list of messages.")
+            ids = self._builder.encode(prompt, tools, template_args, continues)
+        elif tools or template_args or continues:
+            raise InvalidInput(
+                "tools, template_args and continue_final_message need a list of messages."
+            )
         elif isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt)
         else:
-            ids = self._checked_ids(prompt)
+            ids = self.checked_ids(prompt)
         self._tokenizer.check_known(ids)
         if not ids:
             raise InvalidInput("The prompt is empty. Give some text, messages or token ids.")
         return ids
 
-    def _checked_ids(self, prompt: Any) -> list[int]:
+    def checked_ids(self, prompt: Any) -> list[int]:
         ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(ids, list | tuple | range):
             raise InvalidInput(
@@ -123,7 +140,7 @@ class Requests:
     def _compiled(
         self, constraints: Constraints, thinking: Thinking
     ) -> tuple[Grammar, Constraints]:
-        if thinking is Thinking.POSSIBLE and not self._thinks:
+        if thinking is Thinking.POSSIBLE and not self.thinks:
             thinking = Thinking.OVER
         with self._compiler_lock:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._marker_ids)

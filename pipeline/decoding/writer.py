@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
+from pipeline.decoding.logprobs import measure_for
 from pipeline.decoding.options import Options
-from pipeline.decoding.scores import Floats, Scores
-from pipeline.reply import Candidate, Piece, TokenLogprobs, ToolCall, ToolCallDelta
+from pipeline.decoding.scores import Floats
+from pipeline.reply import Piece, TokenLogprobs, ToolCall, ToolCallDelta
 from pipeline.text.constraints import Constraints
 from pipeline.text.sets import without_repeats
 from pipeline.text.stops import StopFilter
 from pipeline.text.stream import TextStream
-from pipeline.text.thinking import Thinking, ThinkingSplitter
+from pipeline.text.thinking import Thinking
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.text.tool_calls import CallSplitter
 
@@ -33,15 +32,16 @@ class Writer:
         self._tokenizer = tokenizer
         self._end_ids = end_ids
         self._stream = TextStream(tokenizer, prompt_ids, keep=marker_ids)
-        self._thinking = ThinkingSplitter(thinking)
+        self._thinking = constraints.markup.splitter(thinking)
         self._constraints, tools, schema = constraints, constraints.tools, constraints.answer
         self._calls = CallSplitter(tools, schema is not None) if tools else None
         # An answer that has sets is given out whole, once their repeats have been dropped.
         self._with_sets = schema if schema and schema.has_sets else None
         self._held: list[str] = []
         self._stops = StopFilter(options.stop)
-        self._alternatives = options.logprobs
-        self._scores = None if options.logprobs is None else Scores(tokenizer.size)
+        self._measure = (
+            None if options.logprobs is None else measure_for(tokenizer, options.logprobs)
+        )
         self._pieces: list[Piece] = []
         self.tool_calls: tuple[ToolCall, ...] = ()
 
@@ -58,6 +58,12 @@ class Writer:
         return "".join(piece.reasoning for piece in self._pieces)
 
     @property
+    def reasoning_tokens(self) -> int:
+        """Those up to the last that added to the reasoning."""
+        last = max((at for at, piece in enumerate(self._pieces) if piece.reasoning), default=-1)
+        return sum(len(piece.token_ids) for piece in self._pieces[: last + 1])
+
+    @property
     def logprobs(self) -> tuple[TokenLogprobs, ...]:
         return tuple(entry for piece in self._pieces for entry in piece.logprobs)
 
@@ -70,8 +76,8 @@ class Writer:
             self._held.append(text)
             text = ""
         logprobs: tuple[TokenLogprobs, ...] = ()
-        if self._scores and logits is not None:
-            logprobs = (self._measure(self._scores, token_id, logits),)
+        if self._measure and logits is not None:
+            logprobs = (self._measure(token_id, logits),)
         self._pieces.append(Piece(text, reasoning, deltas, (token_id,), logprobs))
         return self._pieces[-1]
 
@@ -101,14 +107,3 @@ class Writer:
         )
         self.tool_calls += tuple(calls)
         return self._stops.push(text), deltas
-
-    def _measure(self, scores: Scores, token_id: int, logits: Floats) -> TokenLogprobs:
-        np.copyto(scores.values, logits[: len(scores.values)])
-        log_total = scores.log_total()
-        count = self._alternatives
-        top = scores.best(count)[:count].tolist() if count else []
-        chosen, *others = (
-            Candidate(token, self._tokenizer.spell(token), float(logits[token]) - log_total)
-            for token in (token_id, *top)
-        )
-        return TokenLogprobs(chosen, tuple(others))

@@ -23,7 +23,7 @@ from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
-_TRY_AGAIN = "To try again, run python -m pipeline.doctor with the same options."
+_TRY_AGAIN = "To try again, run static-llm doctor with the same options."
 _CPU_PREFILL_ROWS = 32
 
 
@@ -53,7 +53,7 @@ def _check_weights(files: ModelFiles, graphs: Graphs, profile: Profile) -> None:
     raise DeviceUnavailable(
         f"The weights of {files.name} are {formats}, and the {profile.device} "
         "needs one symmetric format: int4 in groups of 128, or int4 or int8 per channel. Export "
-        "the original checkpoint, and use it as the model from then on: python -m pipeline.doctor "
+        "the original checkpoint, and use it as the model from then on: static-llm doctor "
         f"--compile --device {profile.device} --weights {weights} "
         f"--model {origin if '/' in origin and is_hub_id(origin) else 'CHECKPOINT'}"
     )

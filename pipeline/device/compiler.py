@@ -84,7 +84,7 @@ class Compiler:
         log.info("Compiling for the %s. This happens once, and can take minutes.", profile.label)
         with child_process(main, str(job)) as child:
             for number, shape in enumerate(shapes, 1):
-                log.info("Compiling %d of %d: %s...", number, len(shapes), shape)
+                log.info("Compiling %d of %d...", number, len(shapes))
                 self._await(child, shape)
         job.unlink()
 

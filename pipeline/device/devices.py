@@ -56,7 +56,7 @@ def open_model(config: Config, store: Store) -> Opened:
         return on_cpu(None)
     if (profile := _npu_profile(properties, config.max_context)) is None:
         if config.device == "NPU":
-            raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: python -m pipeline.doctor")
+            raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: static-llm doctor")
         return on_cpu(_NO_NPU)
     files = profile.obtain(config.model, config.weights, store)
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from pipeline.cli.tables import size
 from pipeline.doctor.report import Report
 
 _WINDOWS_LISTED = 3  # an NPU has no more; the CPU's are evenly spaced
@@ -12,7 +13,7 @@ _BACKENDS = {
 
 
 def machine_lines(report: Report) -> Iterator[str]:
-    yield _line("System", f"{report['system']}, {_size(report['memory_bytes'])} of memory")
+    yield _line("System", f"{report['system']}, {size(report['memory_bytes'])} of memory")
     for package, version in report["versions"].items():
         yield _line(package, version or "not installed")
     for device, name in report["devices"].items():
@@ -25,7 +26,7 @@ def machine_lines(report: Report) -> Iterator[str]:
         yield _line("NPU", f"not found. {report['no_npu_cause']}")
     yield _line("KV copy", _BACKENDS[report["copy_backend"]])
     cache = report["cache"]
-    yield _line("Cache", f"{cache['path']}, {_size(cache['bytes'])} in {cache['entries']} entries")
+    yield _line("Cache", f"{cache['path']}, {size(cache['bytes'])} in {cache['entries']} entries")
 
 
 def model_lines(model: Report) -> Iterator[str]:
@@ -55,9 +56,9 @@ def model_lines(model: Report) -> Iterator[str]:
 
 def entry_lines(entries: list[Report], verb: str) -> Iterator[str]:
     for entry in entries:
-        size = _size(entry["bytes"])
-        yield f"{entry['id']}  {entry['kind']:10} {size:>9}  {entry['last_used']}  {entry['label']}"
-    yield f"{verb} {_size(sum(entry['bytes'] for entry in entries))} in {len(entries)} entries."
+        held = size(entry["bytes"])
+        yield f"{entry['id']}  {entry['kind']:10} {held:>9}  {entry['last_used']}  {entry['label']}"
+    yield f"{verb} {size(sum(entry['bytes'] for entry in entries))} in {len(entries)} entries."
 
 
 def _windows(windows: Sequence[int]) -> str:
@@ -68,7 +69,3 @@ def _windows(windows: Sequence[int]) -> str:
 
 def _line(name: str, text: str) -> str:
     return f"{name:21}{text}"
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

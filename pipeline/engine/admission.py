@@ -6,6 +6,7 @@ from itertools import count
 
 from pipeline.device.kv_cache import shared_length
 from pipeline.engine.cache_pool import CachePool
+from pipeline.engine.prompt_scores import RecentScores
 from pipeline.engine.sequence import Sequence
 
 _WORTH_WAITING = 8  # tokens that another sequence is about to compute
@@ -19,6 +20,7 @@ class Admission:
         self._arriving: deque[Sequence] = deque()
         self._sequences: dict[Sequence, None] = {}  # the one that was served longest ago first
         self._arrivals = count()
+        self._scores = RecentScores()
 
     def add(self, sequence: Sequence) -> None:
         """For any thread."""
@@ -71,15 +73,19 @@ class Admission:
         if all(each.cache for each in self.wanted()):
             self._caches.trim()
 
-    def set_all_aside(self) -> None:
+    def reset(self) -> None:
+        self._scores.clear()
         for sequence in self._sequences:
             self._set_aside(sequence)
 
     def _start(self, sequence: Sequence) -> None:
         tokens = sequence.token_ids
+        most = len(tokens) - 1  # the last token always goes through the model, for its logits
+        if (scores := sequence.prompt_scores) and scores.wanted:
+            self._scores.fill(scores, self._rope_step(len(tokens)))
+            most = scores.wanted.start
         try:
-            # The last token always goes through the model, because its logits are wanted.
-            sequence.resume(self._caches.acquire(tokens, most=len(tokens) - 1))
+            sequence.resume(self._caches.acquire(tokens, most))
         except Exception as error:
             sequence.fail(error)
 

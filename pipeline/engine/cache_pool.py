@@ -18,6 +18,7 @@ class CachePool:
         self._executor, self._shapes = executor, executor.shapes
         self._rope_step = executor.graphs.geometry.rope_step
         self._kept = PrefixCache(spare_cache_bytes)
+        self._budget = self._shapes.cache_budget
         self._busy: list[KVCache] = []
         self._idle: list[KVCache] = []  # least recently used first
         self._latest: KVCache | None = None
@@ -92,6 +93,10 @@ class CachePool:
         self._idle.append(cache)
         self._latest = cache if is_latest else self._latest or cache
 
+    def limit(self, budget: float) -> None:
+        self._budget = budget
+        self._keep_within_budget()
+
     def trim(self) -> None:
         """Gives up the idle caches that no new sequence is likely to take."""
         while len(self._idle) > (_MOST_IDLE if self._busy else 1):
@@ -113,10 +118,6 @@ class CachePool:
     @property
     def _states(self) -> list[State]:
         return [*self._idle, *self._busy, *self._kept.states]
-
-    @property
-    def _budget(self) -> float:
-        return self._shapes.cache_budget
 
     @property
     def _spare_bytes(self) -> float:

@@ -32,6 +32,7 @@ class _Share:
     prefills: bool
     part: Part
     first_row: int
+    samples: bool  # its last known token is the sequence's last
     drafts: dict[int, Draft]  # by row. They end the part: first the chain, then the alternatives.
     kept: list[int] = field(default_factory=list)  # the rows of those that were right
 
@@ -95,7 +96,9 @@ class Engine:
             shares, rows = self._schedule(ready) if ready else ([], 0)
         shares = shares if shares and self._run(shares, rows) else []
         with signals_deferred():
-            self._sample([share for share in shares if share.part.num_logits])
+            for share in shares:
+                self._score(share)
+            self._sample([share for share in shares if share.samples and not share.sequence.error])
             for share in shares:
                 self._commit(share)
             seconds = time.perf_counter() - began
@@ -154,7 +157,7 @@ class Engine:
         self._admission.sweep()
 
     def reset(self) -> None:
-        self._admission.set_all_aside()
+        self._admission.reset()
         self.caches.reset()
         self._last_drafter = None
 
@@ -218,11 +221,12 @@ class Engine:
                 known = sequence.token_ids[demand.start : demand.start + count]
                 taken = sorted(drafted[: count - len(known)], key=lambda d: d.is_alternative)
                 sequence.cache = self.caches.fitted(sequence.held_cache, demand.start + count)
-                num_logits = 1 + len(taken) if count >= demand.known else 0
+                samples, unscored = count >= demand.known, sequence.unscored(count)
+                num_logits = count - unscored.start if unscored else samples * (1 + len(taken))
                 replaces = [len(known) + d.depth for d in taken if d.is_alternative]
                 part = Part(sequence.cache, known + [d.token for d in taken], num_logits, replaces)
                 by_row = dict(enumerate(taken, row + len(known)))
-                shares.append(_Share(sequence, sequence.prefills, part, row, by_row))
+                shares.append(_Share(sequence, sequence.prefills, part, row, samples, by_row))
                 row += count
         return shares, step.rows
 
@@ -250,6 +254,14 @@ class Engine:
         estimate = self.sources.predictor.cost * self._costs.layers(1)
         cost = (self._costs.are_timed and self.sources.guess_seconds) or estimate
         return self._scheduler.guess_pays(start, sequences, cost, chances, reach, usual)
+
+    def _score(self, share: _Share) -> None:
+        unscored = share.sequence.unscored(share.known)
+        try:
+            for logits in self.executor.logits([share.first_row + at for at in unscored]):
+                share.sequence.score(logits)
+        except Exception as error:
+            share.sequence.fail(error)
 
     def _sample(self, shares: list[_Share]) -> None:
         shapes = self.executor.shapes

@@ -10,6 +10,7 @@ from pipeline.decoding.request import Request
 from pipeline.device.kv_cache import KVCache
 from pipeline.device.recurrent_state import likely_partings
 from pipeline.drafting.drafter import Draft, Drafter, Pays
+from pipeline.engine.prompt_scores import PromptScores
 from pipeline.errors import Cancelled
 from pipeline.reply import Piece, Reply
 
@@ -31,15 +32,22 @@ class Sequence:
         progress: Progress | None,
         cancel: Event | None,
     ) -> None:
-        self._skips_forced = speculate and request.options.logprobs is None
+        options = request.options
+        self._only_reads = options.max_new_tokens == 0
+        needs_logits = (options.logprobs, options.prompt_logprobs) != (None, None)
+        self._skips_forced = speculate and not (needs_logits or self._only_reads)
         self._request = request
         self._on_progress = progress
         self._cancel = cancel
         self.token_ids = list(request.prompt_ids)
         # The last token of a reply never goes through the model, so it needs no slot.
         self._end = max_context + 1
-        if limit := request.options.max_new_tokens:
-            self._end = min(self._end, len(request.prompt_ids) + limit)
+        if options.max_new_tokens is not None:
+            # With none, it ends where the first would be picked.
+            self._end = min(self._end, len(request.prompt_ids) + max(options.max_new_tokens, 1))
+        self.prompt_scores = None
+        if options.prompt_logprobs is not None:
+            self.prompt_scores = PromptScores(request.prompt_ids, options.prompt_logprobs)
         self._prefill = range(0)  # the positions that the current prefill computes
         self._cached_tokens = 0
         self._seconds = [0.0]  # until each step that gave tokens; the last is still running
@@ -140,14 +148,31 @@ class Sequence:
     def sample(self, logits: np.ndarray) -> list[int]:
         """The next token, and any after it that need no logits."""
         start = len(self.token_ids)
-        self._append(self._request.sampler.pick(logits), logits)
-        self._take_forced()
+        if self.prompt_scores and start == len(self._request.prompt_ids):
+            self._new_pieces.append(Piece(prompt_logprobs=tuple(self.prompt_scores.entries)))
+        if self._only_reads:
+            self._end = start
+        else:
+            self._append(self._request.sampler.pick(logits), logits)
+            self._take_forced()
         return self.token_ids[start:]
+
+    def unscored(self, count: int) -> range:
+        """Of the next ``count`` tokens to compute, those whose logits score the prompt."""
+        wanted, start = (
+            self.prompt_scores.wanted if self.prompt_scores else range(0),
+            self.num_computed,
+        )
+        return range(max(wanted.start - start, 0), min(wanted.stop - start, count))
+
+    def score(self, logits: np.ndarray) -> None:
+        assert self.prompt_scores and self._request.measure_prompt
+        self.prompt_scores.add(self._request.measure_prompt, logits)
 
     def end_step(self, seconds: float) -> None:
         """Hands over the step's pieces, and at the end of the reply whatever was held back."""
         self._seconds[-1] += seconds
-        if not self._new_pieces or self.is_finished:
+        if not (self._new_pieces or self.has_ended) or self.is_finished:
             return
         if not self.has_ended and (self.cache is None or self.prefills):
             return  # forced tokens, which are shown with the first that the model chooses
@@ -195,4 +220,6 @@ class Sequence:
             reasoning=writer.reasoning,
             tool_calls=writer.tool_calls,
             logprobs=writer.logprobs,
+            prompt_logprobs=tuple(self.prompt_scores.entries) if self.prompt_scores else (),
+            reasoning_tokens=writer.reasoning_tokens,
         )

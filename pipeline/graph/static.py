@@ -71,7 +71,7 @@ class Graphs:
         """Rewrites the model the first time, and reads only its description from then on."""
 
         def build(folder: Path) -> None:
-            log.info("Rewriting %s for fixed shapes...", files.name)
+            log.info("Preparing %s (once)...", files.name)
             _write(folder, files, form, kv, extended)
 
         # Rewriting for call-outs is quicker than hashing the weights would be.

@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="static-llm kvmap", description=__doc__)
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--prompt", metavar="TEXT", help="run this text, with no chat template")
-    text.add_argument("--file", metavar="PATH", help="run a UTF-8 text file; - is standard input")
+    text.add_argument("--file", metavar="PATH", help="run a text file; - is standard input")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the measurements")
     parser.add_argument(

@@ -24,6 +24,7 @@ def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
         "prefill_rows": layout.prefill_rows,
         "decode_rows": layout.decode_rows,
         "bytes_per_token": layout.bytes_per_token,
+        "state_bytes": layout.state_bytes,
         "windows": [
             {"tokens": window, "bytes": size}
             for window, size in zip(layout.windows, layout.window_bytes, strict=True)

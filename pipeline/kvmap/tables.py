@@ -1,10 +1,11 @@
 """The report as text."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from itertools import groupby
 from statistics import median
 from typing import Any
 
+from pipeline.cli.tables import size, table
 from pipeline.kvmap.ranges import OUTLIER_RATIO
 from pipeline.kvmap.report import ROLES, Report, shown_windows
 
@@ -28,23 +29,34 @@ def _heading(report: Report) -> str:
 
 
 def _layers(report: Report) -> str:
-    return _table(
-        f"Layers, at a window of {report['window']:,} tokens",
-        ["Layer", "Tensor", "Type", "Shape", "Layout", "Strides (bytes)", "Sliding window"],
-        (
-            [
-                layer["layer"],
+    alike = defaultdict(list)
+    for layer in report["layers"]:
+        rows = tuple(
+            (
                 tensor["role"],
                 tensor["dtype"],
                 " x ".join(map(str, tensor["shape"])),
                 ", ".join(tensor["axes"]),
                 ", ".join(map(str, tensor["strides"])),
                 layer["sliding_window"] or "none",
-            ]
-            for layer in report["layers"]
+            )
             for tensor in layer["tensors"]
+        )
+        alike[rows].append(layer["layer"])
+    return table(
+        f"Layers, at a window of {report['window']:,} tokens",
+        ["Layers", "Tensor", "Type", "Shape", "Layout", "Strides (bytes)", "Sliding window"],
+        (
+            ["" if index else _as_ranges(numbers), *row]
+            for rows, numbers in alike.items()
+            for index, row in enumerate(rows)
         ),
     )
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def _windows(report: Report) -> str:
@@ -52,7 +64,9 @@ def _windows(report: Report) -> str:
     if last["bytes"] < last["tokens"] * report["bytes_per_token"]:
         sliding = sum(bool(layer["sliding_window"]) for layer in report["layers"])
         title += f", until the {sliding} layers with a sliding window stop growing"
-    return _table(
+    if report["state_bytes"]:
+        title += f", and {size(report['state_bytes'])} for each copy of the recurrent state"
+    return table(
         title,
         ["Window", "Total"],
         ([f"{w['tokens']:,}", f"{w['bytes'] / 1e6:,.2f} MB"] for w in shown_windows(report)),
@@ -64,7 +78,7 @@ def _ranges(report: Report) -> str:
     if firsts := [layer["first_token"] for layer in report["layers"] if layer["first_token"]]:
         held = " or ".join(f"{report['tokens'] - first:,}" for first in sorted(set(firsts)))
         title += f", of which {len(firsts)} layers with a sliding window hold only the last {held}"
-    return _table(
+    return table(
         f"{title}. An outlier channel's RMS is over {OUTLIER_RATIO} times its head's median.",
         ["Layer", "Head"]
         + [f"{name} {column}" for name in "KV" for column in ("range", "int8 error", "outliers")],
@@ -96,7 +110,7 @@ def _int8_summary(report: Report) -> str:
         worst = f"{max(errors):.2%} in layer {errors.index(max(errors))}"
         return [name, f"{sum(errors) / len(errors):.2%}", worst]
 
-    return _table(
+    return table(
         "The error that int8 would cause, as a share of the RMS",
         ["Tensor", "Mean", "Worst"],
         [
@@ -111,19 +125,12 @@ def _copies(report: Report) -> str:
     alike = defaultdict(list)
     for copy in report["copies"]:
         alike[copy["kind"], copy["path"], copy["tokens"], copy["bytes"]].append(copy["seconds"])
-    return _table(
+    return table(
         "Copies into the cache, each of every layer (--json lists them one by one)",
         ["Kind", "Path", "Tokens", "Bytes", "Copies", "Median ms", "Longest ms"],
         (
-            [kind, path, f"{tokens:,}", f"{size:,}", len(seconds)]
+            [kind, path, f"{tokens:,}", f"{copied:,}", len(seconds)]
             + [f"{pick(seconds) * 1e3:.3f}" for pick in (median, max)]
-            for (kind, path, tokens, size), seconds in alike.items()
+            for (kind, path, tokens, copied), seconds in alike.items()
         ),
     )
-
-
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
-    return "\n".join([title, *lines])

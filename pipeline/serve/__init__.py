@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server: ``python -m pipeline.serve``."""
+"""``static-llm serve``: a server for the clients of OpenAI and of Ollama."""

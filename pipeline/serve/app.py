@@ -1,27 +1,27 @@
 """The routes."""
 
-import time
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from pipeline import StaticLLMPipeline
-from pipeline.serve.exchange import Exchange
-from pipeline.serve.failures import ErrorBody, as_failure
-from pipeline.serve.formats import ChatFormat, CompletionFormat, Format
+from pipeline.serve.exchange import Exchange, json_response
+from pipeline.serve.failures import ErrorBody, Refusal, as_failure
 from pipeline.serve.guards import guards
 from pipeline.serve.jobs import Jobs
-from pipeline.serve.schemas import ChatRequest, CompletionRequest, GenerationRequest, Object
+from pipeline.serve.models import Card, Models
+from pipeline.serve.protocols import completions, ollama, responses
+from pipeline.serve.protocols.bodies import Object
+from pipeline.serve.protocols.common import Protocol
+from pipeline.serve.protocols.response_items import ResponseStore
 from pipeline.serve.settings import Settings
-from pipeline.serve.translation import Arguments, chat_arguments, completion_arguments
 
-_MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+_EVENTS: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+_LINES: dict[int | str, Any] = {200: {"content": {ollama.Ollama.media_type: {}}}}
 
 
-def create_app(llm: StaticLLMPipeline, jobs: Jobs, settings: Settings) -> FastAPI:
+def create_app(models: Models, jobs: Jobs, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="Static LLM pipeline",
         docs_url=None,  # these two pages would load scripts from another site
@@ -31,48 +31,88 @@ def create_app(llm: StaticLLMPipeline, jobs: Jobs, settings: Settings) -> FastAP
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
-    card = {
-        "id": llm.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "local",
-        "max_model_len": llm.max_context,
-    }
+    store = ResponseStore()
 
-    def answer(
-        request: GenerationRequest, choices: list[Arguments], form: type[Format]
-    ) -> Response:
-        return Exchange(
-            jobs,
-            [partial(llm.astream, **arguments) for arguments in choices],
-            form(llm.name, request),
-            streaming=request.stream,
-            keep_alive=settings.keep_alive,
-        )
+    def answer(protocol: Protocol) -> Response:
+        return Exchange(protocol, models, jobs, settings.keep_alive)
 
-    @app.post("/v1/chat/completions", responses=_MAY_STREAM)
-    async def answer_chat(request: ChatRequest) -> Response:
-        return answer(request, chat_arguments(request), ChatFormat)
+    async def answer_or_unload(protocol: ollama.Ollama) -> Response:
+        if not protocol.unloads:
+            return answer(protocol)
+        protocol.model_name = models.card(protocol.generation.model).name
+        await models.unload(protocol.generation.model)
+        return json_response(protocol.whole([]))
 
-    @app.post("/v1/completions", responses=_MAY_STREAM)
-    async def continue_text(request: CompletionRequest) -> Response:
-        return answer(request, completion_arguments(request), CompletionFormat)
+    @app.post("/v1/chat/completions", responses=_EVENTS)
+    async def answer_chat(request: completions.ChatRequest) -> Response:
+        return answer(completions.ChatCompletions(request))
+
+    @app.post("/v1/completions", responses=_EVENTS)
+    async def continue_text(request: completions.CompletionRequest) -> Response:
+        return answer(completions.TextCompletions(request))
+
+    @app.post("/v1/responses", responses=_EVENTS)
+    async def respond(request: responses.ResponsesRequest) -> Response:
+        return answer(responses.Responses(request, store))
+
+    @app.get("/v1/responses/{response_id}")
+    async def recall_response(response_id: str) -> Response:
+        return json_response(store.get(response_id).response)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def forget_response(response_id: str) -> Object:
+        store.remove(response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
 
     @app.get("/v1/models")
     async def list_models() -> Object:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(map(_described, await models.cards()))}
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Object:
-        """Every name means the one model that is loaded."""
-        return card
+        return _described(models.card(name))
 
+    @app.post("/api/chat", responses=_LINES)
+    async def answer_ollama_chat(request: ollama.OllamaChatRequest) -> Response:
+        return await answer_or_unload(ollama.OllamaChat(request))
+
+    @app.post("/api/generate", responses=_LINES)
+    async def answer_ollama_prompt(request: ollama.OllamaGenerateRequest) -> Response:
+        return await answer_or_unload(ollama.OllamaGenerate(request))
+
+    @app.get("/api/tags")
+    async def list_ollama_models() -> Object:
+        return {"models": list(map(ollama.listed, await models.cards()))}
+
+    @app.get("/api/ps")
+    async def list_loaded_models() -> Object:
+        return {"models": list(map(ollama.running, models.loaded))}
+
+    @app.post("/api/show")
+    async def show_model(request: ollama.ShowRequest) -> Object:
+        return ollama.shown(models.card(request.model or request.name))
+
+    @app.get("/api/version")
+    async def report_version() -> Object:
+        return {"version": ollama.API_VERSION}
+
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)  # Ollama's clients ask it
     @app.get("/health")
     async def report_health() -> Object:
-        return {"status": "ok", "device": llm.device, "requests": len(jobs.unfinished)}
+        return {"status": "ok", "device": models.device, "requests": len(jobs.unfinished)}
 
     return app
 
 
+def _described(card: Card) -> Object:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": int(card.modified),
+        "owned_by": "local",
+        "max_model_len": card.max_context,
+    }
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
-    return as_failure(error).response()
+    return Refusal(as_failure(error))

@@ -1,27 +1,22 @@
 """One request's way through the queue and back to its client."""
 
 import asyncio
-import json
 import logging
-from collections.abc import Callable, Iterable
-from itertools import starmap
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pipeline import AsyncStream
-from pipeline.serve.failures import Failure, as_failure
-from pipeline.serve.formats import Format, finish_reason
-from pipeline.serve.jobs import Job, Jobs, Outcome
-from pipeline.serve.schemas import Object
+from pipeline import AsyncStream, Reply, StaticLLMPipeline
+from pipeline.serve.failures import Failure, Refusal, as_failure
+from pipeline.serve.jobs import Job, Jobs
+from pipeline.serve.models import Models
+from pipeline.serve.protocols.bodies import Object
+from pipeline.serve.protocols.common import Protocol, compact
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # asks a reverse proxy not to hold chunks back
 ]
-# Its default, ASCII, keeps out the characters that some clients take for line breaks.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 logger = logging.getLogger(__name__)
 
@@ -29,59 +24,64 @@ logger = logging.getLogger(__name__)
 class Exchange(Response):
     """A response that watches for a disconnect for as long as its job waits or runs."""
 
-    def __init__(
-        self,
-        jobs: Jobs,
-        openers: list[Callable[[], AsyncStream]],
-        form: Format,
-        *,
-        streaming: bool,
-        keep_alive: float,
-    ) -> None:
+    def __init__(self, protocol: Protocol, models: Models, jobs: Jobs, keep_alive: float) -> None:
         super().__init__()
-        self._jobs = jobs
-        self._openers = openers  # one for each choice
-        self._form = form
-        self._streaming = streaming
-        self._keep_alive = keep_alive
+        self._protocol, self._generation = protocol, protocol.generation
+        self._models, self._jobs, self._keep_alive = models, jobs, keep_alive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._jobs.place(len(self._openers), self._streaming) as job:
+        generation = self._generation
+        with self._jobs.place(max(1, len(generation.choices)), generation.streaming) as job:
             watcher = asyncio.create_task(_end_on_disconnect(job, receive))
+            # It outlasts a client that has gone, as a model cannot be left half loaded.
+            running = asyncio.create_task(self._run(job))
             try:
-                await self._submit(job)
-                if self._streaming and job.outcome is None:
-                    await self._send_events(job, send)
+                await job.begun.wait()
+                if generation.streaming and not isinstance(job.outcome, Failure):
+                    await self._stream(job, send)
+                elif isinstance(outcome := await job.result(), Failure):
+                    return await Refusal(outcome)(scope, receive, send)
                 else:
-                    await self._whole(await job.result())(scope, receive, send)
+                    await json_response(self._protocol.whole(outcome))(scope, receive, send)
             finally:
                 watcher.cancel()
-            logger.info("%s: %s", scope["path"], _summary(await job.result(), self._form))
+                job.end()
+                await running
+            logger.info("%s: %s", scope["path"], _summary(await job.result()))
+        return None
 
-    async def _submit(self, job: Job) -> None:
+    async def _run(self, job: Job) -> None:
         """Tokenises beside the running replies, so that a bad request is refused without a wait."""
         try:
-            job.start(await asyncio.to_thread(lambda: [opener() for opener in self._openers]))
+            async with self._models.using(self._generation.model) as loaded:
+                self._protocol.model_name = loaded.card.name
+                job.start(await asyncio.to_thread(self._open_streams, loaded.llm))
+                await job.result()
         except Exception as error:
             job.end(as_failure(error))
 
-    def _whole(self, outcome: Outcome) -> Response:
-        if isinstance(outcome, Failure):
-            return outcome.response()
-        return JSONResponse(self._form.whole(outcome))
+    def _open_streams(self, llm: StaticLLMPipeline) -> list[AsyncStream]:
+        return [llm.astream(**arguments) for arguments in self._protocol.choices_for(llm)]
 
-    async def _send_events(self, job: Job, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        running = True
+    async def _stream(self, job: Job, send: Send) -> None:
+        protocol = self._protocol
+        headers = [(b"content-type", protocol.media_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        chunks, running = protocol.opening(), True
         while running:
-            body = _events(starmap(self._form.chunk, await job.updates(self._keep_alive)))
-            if isinstance(job.outcome, list):
-                body += _events(self._form.last_chunks(job.outcome)) + b"data: [DONE]\n\n"
-            elif job.outcome:
-                body += _events([job.outcome.body()])
-            running = job.outcome is None
-            body = body or b": keep-alive\n\n"
+            for index, update in await job.updates(0 if chunks else self._keep_alive):
+                chunks += protocol.chunks(index, update)
+            if isinstance(job.outcome, Failure):
+                chunks.append(protocol.failing(job.outcome))
+            body, chunks, running = protocol.framed(chunks), [], job.outcome is None
+            body += protocol.closing(job.outcome) if isinstance(job.outcome, list) else b""
+            body = body or (protocol.keep_alive() if running else b"")
             await send({"type": "http.response.body", "body": body, "more_body": running})
+
+
+def json_response(body: Object) -> Response:
+    """JSONResponse cannot write a lone surrogate, which a response may repeat."""
+    return Response(compact(body), media_type="application/json")
 
 
 async def _end_on_disconnect(job: Job, receive: Receive) -> None:
@@ -90,18 +90,16 @@ async def _end_on_disconnect(job: Job, receive: Receive) -> None:
     job.end(Failure(499, "The client disconnected.", "disconnected"))
 
 
-def _events(objects: Iterable[Object]) -> bytes:
-    return "".join(f"data: {_encode(each)}\n\n" for each in objects).encode()
-
-
-def _summary(outcome: Outcome, form: Format) -> str:
+def _summary(outcome: list[Reply] | Failure) -> str:
     """Counts only: neither a prompt nor a message that could quote one."""
     if isinstance(outcome, Failure):
-        return f"{outcome.status_code} {outcome.code or 'failed'}"
-    usage, speed = form.usage(outcome), sum(reply.tokens_per_second for reply in outcome)
+        return outcome.summary
+    if not outcome:
+        return "the model is loaded"
     return (
-        f"{usage['prompt_tokens']:,} tokens in "
-        f"({usage['prompt_tokens_details']['cached_tokens']:,} cached), "
-        f"{usage['completion_tokens']:,} out at {speed:.1f} a second, "
-        + " and ".join(sorted(set(map(finish_reason, outcome))))
+        f"{sum(reply.prompt_tokens for reply in outcome):,} tokens in "
+        f"({sum(reply.cached_tokens for reply in outcome):,} cached), "
+        f"{sum(len(reply.token_ids) for reply in outcome):,} out "
+        f"at {sum(reply.tokens_per_second for reply in outcome):.1f} a second, "
+        + " and ".join(sorted({reply.finish_reason for reply in outcome}))
     )

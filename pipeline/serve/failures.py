@@ -1,4 +1,4 @@
-"""Every way that a request can fail, as an error in OpenAI's shape."""
+"""Every way that a request can fail, as an error in OpenAI's shape or in Ollama's."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from pipeline import ContextOverflow, InvalidInput, PipelineError
 
@@ -27,7 +28,7 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorBody(BaseModel):
-    error: ErrorDetail
+    error: ErrorDetail | str  # Ollama's has only the message
 
 
 class Failure(HTTPException):
@@ -49,9 +50,26 @@ class Failure(HTTPException):
         detail = ErrorDetail(message=self.detail, type=kind, param=self.param, code=self.code)
         return {"error": dict(detail)}
 
-    def response(self) -> Response:
+    @property
+    def summary(self) -> str:
+        """For the log. The message itself may quote a prompt."""
+        return f"{self.status_code} {self.code or 'failed'}"
+
+
+class Refusal(Response):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__()
+        self._failure = failure
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure, route = self._failure, scope.get("route")  # the path as it was sent is user text
+        logger.info("%s: %s", route.path if route else "A request", failure.summary)
+        body = {"error": failure.detail} if scope["path"].startswith("/api/") else failure.body()
         # JSONResponse cannot write a lone surrogate, and a message may quote one.
-        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+        response = Response(
+            json.dumps(body), failure.status_code, failure.headers, "application/json"
+        )
+        await response(scope, receive, send)
 
 
 def as_failure(error: Exception) -> Failure:
@@ -61,8 +79,9 @@ def as_failure(error: Exception) -> Failure:
         case HTTPException(status_code=404):
             return Failure(
                 404,
-                "There is no such path. This server has /v1/chat/completions, /v1/completions, "
-                "/v1/models and /health.",
+                "There is no such path. This server has /v1/chat/completions, /v1/responses, "
+                "/v1/completions and /v1/models, and under /api: chat, generate, tags, show, ps "
+                "and version.",
                 "unknown_url",
             )
         case HTTPException(status_code=400):  # FastAPI could not read the body
@@ -95,8 +114,7 @@ def _invalid_body(error: RequestValidationError) -> Failure:
     if not path and first["type"] == "too_long":
         return Failure(400, f"{first['msg']}.", "invalid_value")
     if not path:
-        message = "The body must be a JSON object, sent with Content-Type: application/json."
-        return Failure(400, message, "invalid_json")
+        return Failure(400, "The body must be a JSON object.", "invalid_json")
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     param = "".join(steps)[1:_LONGEST_PARAM]
     match first["type"]:

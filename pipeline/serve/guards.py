@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from hashlib import sha256
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipeline.serve.failures import Failure
+from pipeline.serve.failures import Failure, Refusal
 from pipeline.serve.settings import Settings, is_loopback
 
 MAX_BODY_BYTES = 8 << 20
@@ -25,14 +25,14 @@ def guards(settings: Settings) -> list[Middleware]:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=sorted(settings.allowed_origins),
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
     )
     return [
         Middleware(_Guard, _check_site, settings),
         *([cors] if settings.allowed_origins else []),
         Middleware(_Guard, _check_key, settings),
-        Middleware(_BodyLimit),
+        Middleware(_JsonBody),
     ]
 
 
@@ -44,7 +44,7 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         failure = self._check(self._settings, scope, Headers(scope=scope))
-        await (failure.response() if failure else self._app)(scope, receive, send)
+        await (Refusal(failure) if failure else self._app)(scope, receive, send)
 
 
 def _check_site(settings: Settings, scope: Scope, headers: Headers) -> Failure | None:
@@ -76,14 +76,19 @@ def _check_key(settings: Settings, scope: Scope, headers: Headers) -> Failure | 
     return Failure(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
-class _BodyLimit:
-    """FastAPI's own limit answers in plain text, which clients cannot read as an error."""
+class _JsonBody:
+    """Takes every body for JSON, as curl -d calls it a form. Foreign pages do not get this far.
+
+    It also limits the size. FastAPI's own limit answers in plain text, which clients cannot read.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        declared = int(Headers(scope=scope).get("content-length", 0))
+        headers = MutableHeaders(scope=scope)
+        headers["content-type"] = "application/json"
+        declared = int(headers.get("content-length", 0))
         received = 0
 
         async def counting_receive() -> Message:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import starmap
 
 from pipeline import AsyncStream, Piece, Reply
 from pipeline.serve.failures import Failure, as_failure
@@ -17,6 +18,8 @@ class Job:
     def __init__(self, choices: int, streaming: bool) -> None:
         self.choices = choices
         self.outcome: Outcome | None = None
+        self.begun = asyncio.Event()  # it has its streams, or has failed
+        self._ended = asyncio.Event()
         self._streaming = streaming
         self._streams: list[AsyncStream] = []
         self._updates: list[Update] = []  # so the model never waits for a slow reader
@@ -25,13 +28,17 @@ class Job:
     def start(self, streams: list[AsyncStream]) -> None:
         if self.outcome is None:
             self._streams, self._task = streams, asyncio.create_task(self._collect(streams))
+            self.begun.set()
 
     def end(self, outcome: Outcome | None = None) -> None:
         """The first outcome stands. The model leaves this job out from its next call on."""
-        self.outcome = self.outcome or outcome or Failure(499, "The request has ended.", "ended")
+        if self.outcome is None:
+            ended = Failure(499, "The request has ended.", "ended")
+            self.outcome = ended if outcome is None else outcome
         while self._streams:
             self._streams.pop().close()
-        self._news.set()
+        for event in (self.begun, self._news, self._ended):
+            event.set()
 
     async def updates(self, patience: float) -> list[Update]:
         """The new ones. There are none if the job ends, or ``patience`` seconds pass, first."""
@@ -44,21 +51,20 @@ class Job:
         return updates
 
     async def result(self) -> Outcome:
-        while self.outcome is None:
-            self._news.clear()
-            await self._news.wait()
+        await self._ended.wait()
+        assert self.outcome is not None
         return self.outcome
 
     async def _collect(self, streams: list[AsyncStream]) -> None:
         try:
-            self.end(await asyncio.gather(*(self._read(*each) for each in enumerate(streams))))
+            self.end(await asyncio.gather(*starmap(self._read, enumerate(streams))))
         except Exception as error:
             self.end(self.outcome or as_failure(error))
 
     async def _read(self, index: int, stream: AsyncStream) -> Reply:
         if self._streaming:
             async for piece in stream:
-                if piece.text or piece.reasoning or piece.tool_calls or piece.logprobs:
+                if piece != Piece(token_ids=piece.token_ids):
                     self._report(index, piece)
         self._report(index, reply := await stream.finish())
         return reply

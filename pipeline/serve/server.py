@@ -8,9 +8,10 @@ import socket
 import uvicorn
 from uvicorn.server import HANDLED_SIGNALS
 
-from pipeline import InvalidInput, StaticLLMPipeline
+from pipeline import InvalidInput
 from pipeline.serve.app import create_app
 from pipeline.serve.jobs import Jobs
+from pipeline.serve.models import Models
 from pipeline.serve.settings import Settings
 
 _GRACE_SECONDS = 3  # at shutdown, for clients that have stopped reading or writing
@@ -35,11 +36,11 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(llm: StaticLLMPipeline, settings: Settings) -> None:
+def serve(models: Models, settings: Settings) -> None:
     jobs = Jobs(settings.max_queue)
     with listen(settings) as listener:
         config = uvicorn.Config(
-            create_app(llm, jobs, settings),
+            create_app(models, jobs, settings),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -57,8 +58,8 @@ def serve(llm: StaticLLMPipeline, settings: Settings) -> None:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         logger.info(
-            f"Serving {llm.name} on {llm.device}, with a context of {llm.max_context:,} tokens, "
-            f"at http://{address}/v1"
+            f"Serving {models.starting.name} on {models.device}, with a context of "
+            f"{models.starting.max_context:,} tokens, at http://{address}/v1"
         )
         server.run([listener])
 

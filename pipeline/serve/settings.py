@@ -27,7 +27,7 @@ class Settings:
 
 def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="static-llm serve", description="Serve a model through OpenAI's HTTP API."
+        prog="static-llm serve", description="Serve models through OpenAI's and Ollama's HTTP APIs."
     )
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
@@ -79,6 +79,13 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
         default=min(4096, Memory.now().total // 8 >> 20),
         metavar="MB",
         help="memory for the caches of other recent conversations (default here: %(default)s)",
+    )
+    add(
+        "--memory-mb",
+        type=_within(int, 1, 2**31),
+        default=Memory.now().available >> 20,
+        metavar="MB",
+        help="for all loaded models and their caches (default: what is free, now %(default)s)",
     )
     add_model_arguments(parser)
     return parser.parse_args(arguments)

@@ -13,6 +13,7 @@ from pipeline.sources.checkpoint import Checkpoint
 from pipeline.sources.files import ModelFiles
 from pipeline.sources.gguf import names as gguf
 from pipeline.sources.gguf import ollama
+from pipeline.sources.recommended import spelled_out
 from pipeline.store import Store
 
 __all__ = ["WEIGHT_FORMATS", "ModelFiles", "find_export", "obtain"]
@@ -63,7 +64,7 @@ def obtain(
         if isinstance(model, str) and (":" in model or "/" not in model):  # noqa: SIM102
             if blob := ollama.find(model):
                 return _from_gguf(model, blob, wanted)
-        if isinstance(model, str) and (address := hub.Address.parse(model)):
+        if isinstance(model, str) and (address := hub.Address.parse(spelled_out(model))):
             return _from_address(model, address, wanted)
         raise ModelUnavailable(
             f"There is no folder or file {model}. Check the path, or give a Hub id (owner/name)."

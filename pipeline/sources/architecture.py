@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline.errors import UnsupportedModel
+from pipeline.sources.recommended import SUGGESTION
 
 # Their exports keep a state that the paged-attention pass does not know, or have no attention.
 _RECURRENT_TYPES = (
@@ -23,10 +24,7 @@ _GENERATING_CLASSES = (*_CAUSAL_CLASSES, "ForConditionalGeneration")
 
 def check_architecture(name: str, config: dict[str, Any]) -> None:
     if obstacle := _obstacle(config):
-        raise UnsupportedModel(
-            f"{name} cannot run here: {obstacle}. Choose a decoder-only text model, such as a "
-            "Llama, Qwen, Phi, Gemma or Mistral."
-        )
+        raise UnsupportedModel(f"{name} cannot run here: {obstacle}. {SUGGESTION}")
 
 
 def is_multimodal(config: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -63,9 +64,7 @@ def export(
         made.append(output)
         current = (checkpoint.content_hash, as_first.content_hash)
         if any(each.content_hash not in current for each in _checkpoints(checkpoint.origin, store)):
-            log.info(
-                "Exports of earlier weights of %s stay. See: python -m pipeline.doctor --list", name
-            )
+            log.info("Exports of earlier weights of %s stay. See: static-llm doctor --list", name)
 
     return store.fetch("exports", key, build, label=label), bool(made)
 
@@ -144,15 +143,20 @@ def _write_record(checkpoint: Checkpoint, output: Path) -> None:
     (output / _RECORD).write_text(json.dumps(asdict(checkpoint)), encoding="utf-8")
 
 
+def by_origin(store: Store) -> dict[str, Path]:
+    """The export of each model that was used last."""
+    return {checkpoint.origin: folder for checkpoint, folder in _records(store)}
+
+
 def _checkpoints(origin: str, store: Store) -> Iterator[Checkpoint]:
     """The states of ``origin`` that have been exported, the last used first."""
-    for entry in reversed(store.entries()):
-        try:
-            checkpoint = Checkpoint(**json.loads((entry.path / _RECORD).read_bytes()))
-        except OSError, ValueError:  # another kind of entry, or a damaged one
-            continue
-        if checkpoint.origin == origin:
-            yield checkpoint
+    return (each for each, _ in reversed(list(_records(store))) if each.origin == origin)
+
+
+def _records(store: Store) -> Iterator[tuple[Checkpoint, Path]]:
+    for folder in store.folders("exports"):
+        with suppress(OSError, ValueError):  # a damaged one
+            yield Checkpoint(**json.loads((folder / _RECORD).read_bytes())), folder
 
 
 def _is_built_in(model_type: str) -> bool:

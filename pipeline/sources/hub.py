@@ -4,8 +4,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
@@ -24,6 +25,13 @@ _URL = re.compile(
     r"(?:\?(?P<query>[^#]*))?(?:#.*)?"
 )
 _LISTING_SECONDS = 30
+
+_may_download = ContextVar("may_download", default=True)
+
+
+def downloading(allowed: bool) -> AbstractContextManager[object]:
+    """Within this block, only if that is ``allowed`` does anything ask the Hub."""
+    return _may_download.set(allowed)
 
 
 def is_hub_id(text: str) -> bool:
@@ -60,10 +68,34 @@ def find_gguf(address: Address) -> Path | None:
     """The first file of a whole download."""
     if not (folder := _snapshot(address.hub_id, address.revision)):
         return None
-    names = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
+    names = names_under(folder)
     found = gguf.matching(gguf.models_among(names), address.gguf)
     is_whole = len(found) == 1 and names.issuperset(gguf.parts_of(found[0]))
     return folder / found[0] if is_whole else None
+
+
+def names_under(folder: Path) -> set[str]:
+    return {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
+
+
+def downloads() -> Iterator[tuple[str, Path]]:
+    """Each repository of which something is on disk, and its folder."""
+    for repository in _cache_folder().glob("models--*"):
+        hub_id = repository.name.removeprefix("models--").replace("--", "/")
+        if folder := _snapshot(hub_id):
+            yield hub_id, folder
+
+
+def remove(weights: Iterable[Path]) -> None:
+    """Of a download. Its small files stay, so that other tools find their cache in order."""
+    try:
+        for file in weights:
+            content = file.resolve()
+            file.unlink()
+            if content.is_relative_to(_cache_folder().resolve()):  # the file was a link to it
+                content.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot remove {error.filename} ({error.strerror}).") from error
 
 
 def download_gguf(address: Address) -> Path:
@@ -180,6 +212,9 @@ def _fetch(hub_id: str, name: str, commit: str | None = None) -> Path:
 
 @contextmanager
 def _explaining(hub_id: str) -> Iterator[None]:
+    """Around everything that uses the network."""
+    if not _may_download.get():
+        raise ModelUnavailable(f"{hub_id} is not wholly on disk, and downloads are turned off.")
     import httpx
 
     try:

@@ -130,17 +130,24 @@ class Store:
         """The caller no longer reads any folder that it was given."""
         self._leases.clear()
 
-    def entries(self) -> list[Entry]:
-        """Every entry, least recently used first."""
-        found = []
-        for file in self.root.glob(f"[!.]*/*/{MANIFEST}"):
-            folder = file.parent
+    def folders(self, kind: str = "[!.]*") -> list[Path]:
+        """Those of every entry, or of one kind, least recently used first."""
+        last_used = {}
+        for file in self.root.glob(f"{kind}/*/{MANIFEST}"):
             with suppress(OSError):  # another process has just removed it
+                last_used[file.parent] = file.stat().st_mtime
+        return sorted(last_used, key=last_used.__getitem__)
+
+    def entries(self) -> list[Entry]:
+        """In the same order."""
+        found = []
+        for folder in self.folders():
+            with suppress(OSError):
                 manifest = read_manifest(folder)
                 label = manifest.label if manifest else "damaged entry"
-                size = sum(file_sizes(folder).values())
-                found.append(Entry(folder, folder.parent.name, label, size, file.stat().st_mtime))
-        return sorted(found, key=lambda entry: entry.last_used)
+                size, used = sum(file_sizes(folder).values()), (folder / MANIFEST).stat().st_mtime
+                found.append(Entry(folder, folder.parent.name, label, size, used))
+        return found
 
     def remove(self, folder: Path, *, even_in_use: bool = False) -> bool:
         """Deletes an entry, and says whether it is gone. One that is not stays whole."""

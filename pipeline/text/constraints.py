@@ -9,11 +9,11 @@ from pipeline.errors import InvalidInput, PipelineError
 from pipeline.reply import ToolCall
 from pipeline.text.grammar import Grammar, GrammarCompiler, cause_of, refusal
 from pipeline.text.grammar_trial import TOO_COMPLEX, problems_of
-from pipeline.text.reply_grammar import reply_grammar
+from pipeline.text.reply_grammar import listed_arguments, reply_grammar
 from pipeline.text.schema import Schema, rule_of
 from pipeline.text.schema_keywords import COMBINERS
 from pipeline.text.sets import without_repeats
-from pipeline.text.thinking import Thinking
+from pipeline.text.thinking import Markup, Thinking
 from pipeline.text.tools import ToolUse
 
 # A plain grammar up to this size needs no trial. llguidance's stack grows with the properties.
@@ -25,19 +25,23 @@ class Constraints:
     answer: Schema | None
     tools: ToolUse | None
     arguments: dict[str, Schema]  # by tool
+    markup: Markup
 
     @classmethod
-    def of(cls, json_schema: Mapping[str, Any] | None, tools: ToolUse | None) -> Constraints:
-        """A tool that is not strict keeps its schema only where the reply cannot be free text."""
+    def of(
+        cls, json_schema: Mapping[str, Any] | None, tools: ToolUse | None, markup: Markup
+    ) -> Constraints:
+        """A tool that is not strict keeps its schema only where the model cannot be left free."""
         answer = None if json_schema is None else Schema.of(json_schema, "json_schema")
         arguments = {}
-        for name, function in tools.functions.items() if tools else ():
-            if function.get("strict"):
-                arguments[name] = _arguments_schema(function)
-            elif tools and (tools.required or answer):
-                with suppress(InvalidInput):
-                    arguments[name] = _arguments_schema(function)
-        return cls(answer, tools, arguments)
+        if tools:
+            for name, function in tools.functions.items():
+                if function.get("strict"):
+                    arguments[name] = _arguments_schema(function, tools)
+                elif tools.required or answer or tools.format.always_strict:
+                    with suppress(InvalidInput):
+                        arguments[name] = _arguments_schema(function, tools)
+        return cls(answer, tools, arguments, markup)
 
     def __bool__(self) -> bool:
         return bool(self.answer or self.arguments or (self.tools and self.tools.required))
@@ -59,7 +63,7 @@ class Constraints:
         return call
 
     def _compile(self, compiler: GrammarCompiler, thinking: Thinking) -> Grammar:
-        lark = reply_grammar(self.answer, self.tools, self.arguments, thinking)
+        lark = reply_grammar(self.answer, self.tools, self.arguments, thinking, self.markup)
         schemas = [*filter(None, [self.answer]), *self.arguments.values()]
         name = schemas[0].name if len(schemas) == 1 else "the request's schemas together"
         if not _is_safe(lark, schemas) and (problem := problems_of(lark)[0]):
@@ -82,12 +86,15 @@ class Constraints:
         return replace(self, arguments=strict | dict(item for item, bad in tried if not bad))
 
 
-def _arguments_schema(function: Mapping[str, Any]) -> Schema:
+def _arguments_schema(function: Mapping[str, Any], tools: ToolUse) -> Schema:
     """Like a signature, a plain list of properties admits no other arguments."""
     schema = {"type": "object", **function.get("parameters", {"properties": {}})}
     if "properties" in schema and COMBINERS.isdisjoint(schema):
         schema.setdefault("additionalProperties", False)
-    return Schema.of(schema, f"the parameters of {function['name']!r}")
+    checked = Schema.of(schema, f"the parameters of {function['name']!r}")
+    if tools.format.call.arguments:
+        listed_arguments(checked)  # refuses what cannot be listed
+    return checked
 
 
 def _is_safe(lark: str, schemas: list[Schema]) -> bool:

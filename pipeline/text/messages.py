@@ -77,6 +77,9 @@ def _message(message: object, template_source: str, where: str) -> Message:
             raise InvalidInput(f"{where}.{name} must be text.")
     content = _content(fields.get("content", "" if may_be_silent else None), where)
     fields["content"] = "\n".join(filter(None, (content, fields.pop("refusal", ""))))
+    # gpt-oss has its own name for it, and takes either thinking or text before a call.
+    if "message.thinking" in template_source and not (calls and fields["content"]):
+        fields.setdefault("thinking", fields.get("reasoning_content", ""))
     return fields
 
 

@@ -1,6 +1,7 @@
 """Gets a whole conversation and its tools into the prompt, whatever the template reads."""
 
 import re
+import secrets
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from pipeline.errors import InvalidInput
 from pipeline.reply import Message
 from pipeline.text.messages import QUOTED, checked_copy, normalise
-from pipeline.text.repairs import as_json, fitted, with_calls_as_text, with_results_from_user
+from pipeline.text.repairs import fitted, with_calls_as_text, with_results_from_user
 from pipeline.text.template import ChatTemplate, TemplateArgs
-from pipeline.text.tool_formats import HERMES, TOOLS_SLOT, ToolFormat, format_for
+from pipeline.text.tool_formats import GENERIC, TOOLS_SLOT, ToolFormat, as_json, format_for
 from pipeline.text.tools import Tool
 
 _GREETING = [{"role": "user", "content": "Hello"}]
+_USUAL_SYSTEM = "You are a helpful assistant."
 _PROBE: Tool = {
     "type": "function",
     "function": {
@@ -30,39 +32,40 @@ class PromptBuilder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
-    @property
+    @cached_property
     def tool_format(self) -> ToolFormat:
-        if self._known_format is None:
-            raise InvalidInput(
-                "This model's chat template has no format for tools that is known here. Leave out "
-                "tools, or use a Qwen, Hermes, Llama 3.1+ or SmolLM2 model."
-            )
-        return self._known_format
+        return format_for(self._template.source_for([_PROBE]), self._shown([_PROBE], None))
 
     def encode(
-        self, messages: Sequence[Message], tools: list[Tool], template_args: TemplateArgs
+        self,
+        messages: Sequence[Message],
+        tools: list[Tool],
+        template_args: TemplateArgs,
+        continues: bool = False,
     ) -> list[int]:
-        def call_format() -> ToolFormat:
-            return self._known_format or HERMES
-
+        """If it ``continues``, the prompt ends within the last message."""
         source = self._template.source_for(tools)
         chat = checked_copy(normalise(messages, source))
         for message in chat:
             message.pop(QUOTED, None)  # only a repair may set it
-        if "tool_calls" not in source:
-            chat = with_calls_as_text(chat, call_format)
-            if not re.search(r"""(['"])tool\1""", source):
+        end = secrets.token_hex(16) if continues else None
+        if end:
+            if chat[-1]["role"] != "assistant" or "tool_calls" in chat[-1]:
+                raise InvalidInput("continue_final_message needs a last message of assistant text.")
+            chat[-1]["content"] += f"{end} "
+        uses_tools = tools or any("tool_calls" in m or m["role"] == "tool" for m in chat)
+        form = self.tool_format if uses_tools else GENERIC
+        is_taught = bool(tools and form.instructions)  # earlier calls must look as it is told
+        if is_taught or "tool_calls" not in source:
+            chat = with_calls_as_text(chat, form)
+            if is_taught or not (form.any_role or re.search(r"""(['"])tool\1""", source)):
                 chat = with_results_from_user(chat)
-        if tools and (instructions := self.tool_format.instructions):
-            chat, tools = _with_instructions(chat, tools, instructions), []
+        if tools and not form.is_shown_by_template:
+            chat, tools = _with_tools(chat, tools, form), []
         if tools and not self._shown(tools, template_args):
             tools = list(map(_spelled_out, tools))
-        chat = fitted(chat, lambda c: self._template.render(c, tools, template_args), call_format)
-        return self._template.encode(chat, tools, template_args)
-
-    @cached_property
-    def _known_format(self) -> ToolFormat | None:
-        return format_for(self._template.source_for([_PROBE]), self._shown([_PROBE], None))
+        chat = fitted(chat, lambda c: self._template.render(c, tools, template_args), form)
+        return self._template.encode(chat, tools, template_args, end)
 
     def _shown(self, tools: list[Tool], template_args: TemplateArgs) -> bool:
         try:
@@ -94,8 +97,13 @@ def _described(schema: Any) -> dict[str, Any]:
     return described
 
 
-def _with_instructions(chat: list[Message], tools: list[Tool], instructions: str) -> list[Message]:
-    system = instructions.replace(TOOLS_SLOT, as_json(tools))
-    if chat[0]["role"] == "system":
-        system, chat = f"{chat[0]['content']}\n\n{system}", chat[1:]
-    return [{"role": "system", "content": system}, *chat]
+def _with_tools(chat: list[Message], tools: list[Tool], form: ToolFormat) -> list[Message]:
+    has_system = chat[0]["role"] == "system"
+    system = chat[0] if has_system else {"role": "system", "content": ""}
+    if form.system_field:
+        functions = as_json([tool["function"] for tool in tools])
+        added = {"content": system["content"] or _USUAL_SYSTEM, form.system_field: functions}
+    else:
+        instructions = str(form.instructions).replace(TOOLS_SLOT, as_json(tools))
+        added = {"content": "\n\n".join(filter(None, (system["content"], instructions)))}
+    return [system | added, *chat[has_system:]]

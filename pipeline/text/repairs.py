@@ -1,16 +1,15 @@
 """Reshapes a conversation that a chat template would refuse, or would drop a part of."""
 
 import hashlib
-import json
+import re
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby, takewhile
-from typing import Any
 
 from pipeline.errors import InvalidInput, PipelineError
 from pipeline.reply import Message
 from pipeline.text.messages import QUOTED, map_strings
-from pipeline.text.tool_formats import ToolFormat
+from pipeline.text.tool_formats import GENERIC, GPT_OSS, ToolFormat
 
 Chat = list[Message]
 Repair = Callable[[Chat], Chat]
@@ -22,9 +21,7 @@ _RESULT = "The function returned:\n{}\n\n"
 _AFTER_RESULTS = "Use this to answer my question in plain text."
 
 
-def fitted(
-    chat: Chat, render: Callable[[Chat], str], call_format: Callable[[], ToolFormat]
-) -> Chat:
+def fitted(chat: Chat, render: Callable[[Chat], str], form: ToolFormat) -> Chat:
     """``chat`` with only the repairs that ``render`` needs to show all of its text.
 
     The trials have a tag in place of each text, so what is said has no bearing on them.
@@ -41,7 +38,7 @@ def fitted(
 
     if (original_problem := problem(trial)) is None:
         return chat
-    as_text = partial(with_calls_as_text, call_format=call_format)
+    as_text = partial(with_calls_as_text, form=form)
     # Together, these leave only turns of the user and the assistant, by turns.
     repairs: list[Repair] = [
         _with_short_call_ids,
@@ -65,11 +62,13 @@ def fitted(
     return _repaired(chat, repairs)
 
 
-def with_calls_as_text(chat: Chat, call_format: Callable[[], ToolFormat]) -> Chat:
+def with_calls_as_text(chat: Chat, form: ToolFormat) -> Chat:
+    form = GENERIC if form is GPT_OSS else form  # whose calls cannot lie within a message
+
     def rewritten(message: Message) -> Message:
-        form, rest = call_format(), dict(message)
+        rest = dict(message)
         calls = [call["function"] for call in rest.pop("tool_calls")]
-        quoted = [as_json({"name": c["name"], form.arguments_key: c["arguments"]}) for c in calls]
+        quoted = [form.call.written(call["name"], call["arguments"]) for call in calls]
         written = (form.separator or "\n").join(quoted)
         block = form.opener + form.before + written + form.after + form.closer
         content = "\n".join(filter(None, (message["content"], block)))
@@ -89,15 +88,13 @@ def with_results_from_user(chat: Chat) -> Chat:
     return changed
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _with_short_call_ids(chat: Chat) -> Chat:
     """Nine letters and digits, as Mistral's templates insist on."""
 
     def shortened(fields: Message, key: str) -> Message:
-        return fields | {key: hashlib.sha256(str(fields.get(key)).encode()).hexdigest()[:9]}
+        given = str(fields.get(key))
+        is_short = re.fullmatch("[a-zA-Z0-9]{9}", given)
+        return fields | {key: given if is_short else hashlib.sha256(given.encode()).hexdigest()[:9]}
 
     def changed(message: Message) -> Message:
         if "tool_calls" in message:

@@ -32,6 +32,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _NOTES = {"title", "description"}
+_MOST_BRANCHES = 1000
 _SCHEMA_MAPS = ("properties", "patternProperties")
 # With these, or a combiner beside another keyword, llguidance multiplies schemas or regexes.
 _INTERSECTING = {"allOf", "oneOf", "pattern", "patternProperties", "multipleOf"}
@@ -63,6 +64,58 @@ class Schema:
 
     def resolved(self, reference: str) -> Node:
         return self.root["$defs"][reference.rpartition("/")[2]]
+
+    def part(self, node: Node) -> Keywords:
+        """``node`` as a schema of its own, with the definitions that it needs."""
+        needed: dict[str, Node] = {}
+        unread = [node]
+        while unread:
+            for each in _nodes(unread.pop()):
+                number = str(each.get("$ref")).rpartition("/")[2] if isinstance(each, dict) else ""
+                if number in self.root["$defs"] and number not in needed:
+                    unread.append(needed.setdefault(number, self.root["$defs"][number]))
+        return (node if isinstance(node, dict) else {"allOf": [node]}) | {"$defs": needed}
+
+
+def branches_of(node: Any, root: Keywords) -> list[Keywords]:
+    """The alternatives that a schema has through references and unions, each with one type."""
+    found: list[Keywords] = []
+    unread = [node]
+    for _ in range(_MOST_BRANCHES):  # a reference may lead back to itself
+        if not unread:
+            return found
+        each = unread.pop(0)
+        own = _without_notes(each) if isinstance(each, dict) else {}
+        match own:
+            case {"$ref": str(reference), **rest} if not rest:
+                try:
+                    unread.append(_pointed_at(reference, root))
+                except Unenforceable:
+                    found.append(own)
+            case {"anyOf": list(inner), **rest} | {"oneOf": list(inner), **rest} if not rest:
+                unread += inner
+            case {"type": list(types), **rest} if rest.keys() <= {"minLength", "maxLength"}:
+                unread += [{"type": t} | (rest if t == "string" else {}) for t in types]
+            case _ if each is not False:
+                found.append(own)
+    return [{}]
+
+
+def is_text(branch: Keywords) -> bool:
+    """Whether it takes only strings, and limits no more than their length or lists them."""
+    words = [branch["const"]] if "const" in branch else branch.get("enum")
+    are_strings = isinstance(words, list) and bool(words) and all(isinstance(w, str) for w in words)
+    return (
+        branch.get("type", "string" if are_strings else None) == "string"
+        and (are_strings or not ("const" in branch or "enum" in branch))
+        and not ("const" in branch and "enum" in branch)
+        and branch.keys().isdisjoint({"pattern", "format", *COMBINERS})
+    )
+
+
+def _without_notes(schema: Keywords) -> Keywords:
+    unused = {*_NOTES, "default", "examples", "$defs"}
+    return {key: value for key, value in schema.items() if key not in unused}
 
 
 def rule_of(schema: Keywords) -> str:
@@ -234,14 +287,18 @@ class _Rewriter:
             )
         if reference in self._anchors:
             return self._anchors[reference]
-        target: Any = self.source
-        with suppress(KeyError, IndexError, TypeError, ValueError):
-            first, *steps = unquote(reference).split("/")
-            for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
-                target = target[int(step) if isinstance(target, list) else step]
-            if first == "#":
-                return target
-        raise Unenforceable(f"refers to {reference!r:.200}, which is missing")
+        return _pointed_at(reference, self.source)
+
+
+def _pointed_at(reference: str, root: Keywords) -> Any:
+    target: Any = root
+    with suppress(KeyError, IndexError, TypeError, ValueError):
+        first, *steps = unquote(reference).split("/")
+        for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
+            target = target[int(step) if isinstance(target, list) else step]
+        if first == "#":
+            return target
+    raise Unenforceable(f"refers to {reference!r:.200}, which is missing")
 
 
 def _tags(schema: Any) -> dict[str, set[str | int]]:

@@ -58,14 +58,21 @@ class ChatTemplate:
         return well_formed(self._render(self._variables(messages, tools, template_args)))
 
     def encode(
-        self, messages: Sequence[Message], tools: Tools = None, template_args: TemplateArgs = None
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        template_args: TemplateArgs = None,
+        end: str | None = None,
     ) -> list[int]:
-        """The ids of the rendered chat. Only the template can open or close a turn."""
+        """The rendered chat's ids, up to ``end``. Only the template can open or close a turn."""
         # Lone surrogates, which well-formed text cannot hold. Quoting may turn them into escapes,
         # and those a user could type, so they are random.
         mark = "".join(chr(0xDC00 + secrets.randbelow(0x400)) for _ in range(4))
         variables = self._variables(messages, tools, template_args)
         text = self._render(self._shielded(variables, mark), mark).replace(ascii(mark)[1:-1], mark)
+        if end:
+            text, _, rest = text.partition(end)
+            text = text if rest.startswith(" ") else text.rstrip()  # as the template would trim it
         pieces = map(well_formed, _MARK_OR_PART.split(text))
         return self._tokenizer.encode_marked(mark[0].join(pieces), mark[0])
 

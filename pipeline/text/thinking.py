@@ -1,10 +1,16 @@
-"""Separates the thinking at the start of a reply from its answer."""
+"""Separates the thinking in a reply from its answer."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from pipeline.text.markers import opens_with, split_at
+from pipeline.text.tool_formats import GPT_OSS, formats_in
 
 OPEN, CLOSE = "<think>", "</think>"
+_MESSAGE, _END = "<|message|>", "<|end|>"
+_LONGEST_HEADER = 300
 
 
 class Thinking(Enum):
@@ -21,6 +27,11 @@ class Thinking(Enum):
         if prompt_end.endswith(OPEN.encode()):
             return cls.OPEN
         return cls.OVER if prompt_end.endswith(CLOSE.encode()) else cls.POSSIBLE
+
+    @classmethod
+    def within(cls, begun: str) -> Thinking:
+        """For a reply that goes on from its beginning."""
+        return cls.OPEN if opens_with(begun, OPEN) and CLOSE not in begun else cls.OVER
 
 
 class ThinkingSplitter:
@@ -61,3 +72,66 @@ class ThinkingSplitter:
             text = text.lstrip()
             self._after_marker = not text
         self._held += text
+
+
+class ChannelSplitter:
+    """For gpt-oss, whose reply is several messages. Each has a header that says what it is."""
+
+    def __init__(self, state: Thinking) -> None:
+        self._in_header, self._is_thought = state is Thinking.POSSIBLE, state is Thinking.OPEN
+        self._held = ""
+
+    def push(self, text: str) -> tuple[str, str]:
+        """A call becomes a part of the answer, with its header in one spelling."""
+        self._held += text
+        reasoning = answer = ""
+        while True:
+            if self._in_header:
+                header, found, rest = self._held.partition(_MESSAGE)
+                if not found and _may_be_header(header):
+                    return reasoning, answer
+                header, self._held = (header, rest) if found else ("", header)
+                recipient = re.search(r"to=functions\.([^\s<]+)", header)
+                self._in_header, self._is_thought = False, not recipient and "analysis" in header
+                if recipient:
+                    answer += GPT_OSS.opener + recipient[1] + GPT_OSS.call.after_name
+            body, self._held, self._in_header = split_at(self._held, _END)
+            reasoning += body if self._is_thought else ""
+            answer += "" if self._is_thought else body
+            if not self._in_header:
+                return reasoning, answer
+            self._held = self._held.partition(_END)[2]
+
+    def finish(self) -> tuple[str, str]:
+        held, self._held = "" if self._in_header else self._held, ""
+        return (held, "") if self._is_thought else ("", held)
+
+
+def _may_be_header(text: str) -> bool:
+    opens = (opens_with(text, start) is not False for start in ("<|", "to="))
+    return len(text) < _LONGEST_HEADER and any(opens)
+
+
+@dataclass(frozen=True)
+class Markup:
+    """How a family marks its thinking."""
+
+    splitter: Callable[[Thinking], ThinkingSplitter | ChannelSplitter]
+    open: str
+    close: str
+    gap: str  # what follows ``close``, as a grammar
+    answer: str = ""  # comes before the answer
+
+    @classmethod
+    def of(cls, template_source: str) -> Markup:
+        return _CHANNELS if GPT_OSS in formats_in(template_source) else _TAGS
+
+
+_TAGS = Markup(ThinkingSplitter, OPEN, CLOSE, r"/\n{1,2}/?")
+_CHANNELS = Markup(
+    ChannelSplitter,
+    f"<|channel|>analysis{_MESSAGE}",
+    _END,
+    '"<|start|>assistant"',
+    f"<|channel|>final{_MESSAGE}",
+)

@@ -112,9 +112,10 @@ class Tokenizer:
                 f"{self._name} has and the model itself lacks. Remove it."
             )
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of ``ids``, without control tokens."""
-        spelled = b"".join(self.spell(id_) for id_ in ids if id_ not in self.control_ids)
+    def decode(self, ids: Iterable[int], control_tokens: bool = False) -> str:
+        spelled = b"".join(
+            self.spell(i) for i in ids if control_tokens or i not in self.control_ids
+        )
         text = spelled.decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 

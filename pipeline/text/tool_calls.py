@@ -1,18 +1,19 @@
 """Separates the tool calls in an answer from its text."""
 
-import json
 import secrets
-from typing import NoReturn
+from string import ascii_letters, digits
 
 from pipeline.reply import ToolCall
+from pipeline.text.call_reading import CallScanner, read_call
 from pipeline.text.markers import opens_with, split_at
+from pipeline.text.tool_formats import JSON_CALL, ToolFormat
 from pipeline.text.tools import ToolUse
 
 _BETWEEN_CALLS = " \t\r\n[],"
 
 
 class CallSplitter:
-    """Gives out each call when its closing brace arrives, so only whole calls ever appear.
+    """Gives out each call when its end arrives, so only whole calls ever appear.
 
     What looked like a call but is malformed, cut off or for an unknown tool is given out as
     text, just as the model wrote it.
@@ -26,7 +27,7 @@ class CallSplitter:
         self._after_block = self._rest if self._read == self._start else self._text
         self._unread = ""
         self._markup: list[str] = []  # read, and text again unless a call comes of it
-        self._object = _ObjectScanner()
+        self._scanner = CallScanner(JSON_CALL)
         self._texts: list[str] = []
         self._calls: list[ToolCall] = []
         self._called = False
@@ -73,31 +74,33 @@ class CallSplitter:
         return False
 
     def _block(self) -> bool:
-        self._take(len(self._unread) - len(self._unread.lstrip(_BETWEEN_CALLS)))
-        closer = self._format.closer
-        if self._unread.startswith("{"):
-            self._read, self._object = self._call, _ObjectScanner()
-        elif closer and self._unread.startswith(closer):
+        closer, syntax = self._format.closer, self._format.call
+        self._take(len(self._unread) - len(self._unread.lstrip(_BETWEEN_CALLS.replace(closer, ""))))
+        unread, start = self._unread, syntax.before_name
+        if unread.startswith("{"):  # models fall back on JSON, whatever they were taught
+            self._read, self._scanner = self._call, CallScanner(JSON_CALL)
+        elif unread.startswith(start) if start else unread[:1].isalnum() or unread[:1] == "_":
+            self._read, self._scanner = self._call, CallScanner(syntax)
+        elif closer and unread.startswith(closer):
             self._take(len(closer))
             self._markup.clear()
             self._read = self._text
-        elif closer.startswith(self._unread):
+        elif closer.startswith(unread) or start.startswith(unread):
             return False
         else:
             self._give_up()
         return True
 
     def _call(self) -> bool:
-        self._take(self._object.scan(self._unread))
-        if not self._object.ended:
+        self._take(self._scanner.scan(self._unread))
+        if not self._scanner.ended:
             return False
-        call = self._parse(self._object)
-        if call is None:
-            self._give_up()
-        else:
-            self._calls.append(call)
+        if call := read_call(self._scanner, self._tools.functions):
+            self._calls.append(ToolCall(_new_id(self._format), *call))
             self._markup.clear()
             self._read, self._called, self.stopped = self._block, True, not self._tools.parallel
+        else:
+            self._give_up()
         return True
 
     def _open(self) -> None:
@@ -113,64 +116,8 @@ class CallSplitter:
         self._markup.clear()
         self._read = self._after_block
 
-    def _parse(self, scanned: _ObjectScanner) -> ToolCall | None:
-        source = "".join(scanned.characters)
-        try:
-            call = _loads(source)
-            name = call.pop("name", None)
-            call.pop("type", None)
-            written = call.get("arguments", call.get("parameters", None if call else {}))
-            if isinstance(written, str):
-                arguments = written.encode().decode()  # refuses an escaped lone surrogate
-            else:
-                # The model's own text, so that numbers keep their digits.
-                members = (source[start:end] for start, end in scanned.members)
-                arguments = next((m for m in members if _loads(m) == written), json.dumps(written))
-            if not isinstance(_loads(arguments), dict):
-                return None
-        except ValueError, RecursionError:
-            return None
-        if not isinstance(name, str) or name not in self._tools.functions:
-            return None
-        return ToolCall(f"call_{secrets.token_hex(12)}", name, arguments)
 
-
-class _ObjectScanner:
-    """Finds where a JSON object ends, and where the objects directly inside it lie."""
-
-    def __init__(self) -> None:
-        self.characters: list[str] = []
-        self.members: list[tuple[int, int]] = []
-        self.ended = False
-        self._starts: list[int] = []
-        self._in_string = self._escaped = False
-
-    def scan(self, text: str) -> int:
-        """How many characters of ``text`` belong to the object."""
-        for count, character in enumerate(text):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            elif character == "<":  # a marker has cut the object short
-                self.ended = True
-                return count
-            elif character == '"':
-                self._in_string = True
-            elif character == "{":
-                self._starts.append(len(self.characters))
-            elif character == "}":
-                start = self._starts.pop()
-                if len(self._starts) == 1:
-                    self.members.append((start, len(self.characters) + 1))
-            self.characters.append(character)
-            if not self._starts:
-                self.ended = True
-                return count + 1
-        return len(text)
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-_loads = json.JSONDecoder(parse_constant=_not_json).decode
+def _new_id(form: ToolFormat) -> str:
+    if form.short_ids:
+        return "".join(secrets.choice(ascii_letters + digits) for _ in range(9))
+    return f"call_{secrets.token_hex(12)}"

@@ -11,14 +11,19 @@ from pipeline.text.tool_formats import ToolFormat
 
 MAX_TOOLS = 256
 MAX_TOOLS_CHARACTERS = 1_000_000
+NAME = r"[\w.:/-]{1,128}"
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 
 
 def checked_tools(tools: Any) -> list[Tool]:
-    """The tools in OpenAI's shape. A bare function is accepted too."""
+    """The tools in OpenAI's shape. A bare description is accepted too, and a Python function."""
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise InvalidInput(f"tools must be a list of at most {MAX_TOOLS} tools.")
+    if any(map(callable, tools)):
+        from pipeline.text.python_types import tool_of  # pydantic is slow to import
+
+        tools = [tool_of(tool) if callable(tool) else tool for tool in tools]
     check_json(tools, "tools", MAX_TOOLS_CHARACTERS)
     checked: dict[str, Tool] = {}
     for index, tool in enumerate(tools):
@@ -26,7 +31,7 @@ def checked_tools(tools: Any) -> list[Tool]:
             raise InvalidInput(f'tools[{index}] must be {{"type": "function", "function": ...}}.')
         function = tool.get("function", tool)
         name = function.get("name") if isinstance(function, dict) else None
-        if not isinstance(name, str) or not re.fullmatch(r"[\w.:/-]{1,128}", name):
+        if not isinstance(name, str) or not re.fullmatch(NAME, name):
             raise InvalidInput(
                 f"tools[{index}] needs a name of 1 to 128 letters, digits or _ . : / - characters."
             )

@@ -1,4 +1,5 @@
 import json
+import logging
 
 from pipeline.chat.display import Display
 from pipeline.cli import printable
@@ -13,12 +14,15 @@ def test_only_the_answer_goes_to_standard_output(capsys):
     assert capsys.readouterr() == ("\\u001b]0;title\\u0007a\n\t\\u009b\n", "hm\\u001b\ndone\n")
 
 
-def test_a_status_line_does_not_break_a_piped_reply(capsys):
-    display = Display()
-    for piece in (Piece(reasoning="hm"), Piece(text="a"), Piece(text="b")):
+def test_a_status_line_waits_for_the_end_of_the_reply(capsys):
+    display, record = Display(markdown=True), logging.makeLogRecord({"msg": "Busy"})
+    assert display.make_way(record)
+    for piece in (Piece(reasoning="hm"), Piece(text="**a"), Piece(text="b**")):
         display.piece(piece)
-        assert display.make_way(None)
-    assert capsys.readouterr() == ("ab", "hm\n")
+        assert not display.make_way(record)
+    assert capsys.readouterr() == ("**ab**", "hm\n")
+    display.end()
+    assert capsys.readouterr() == ("\n", "Busy\n" * 3)
 
 
 def test_escaping_keeps_the_meaning_of_json():

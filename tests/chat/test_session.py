@@ -50,3 +50,13 @@ def test_leaving_does_not_wait_for_every_model_to_be_prepared(model, monkeypatch
         session.close()
         preparing.result()
     assert len(loaded) == 1
+
+
+def test_a_file_that_is_dropped_is_named(model, capsys):
+    session = Session(
+        StaticLLMPipeline(model, "CPU", max_context=256), Display(), {"max_new_tokens": 4}, None
+    )
+    session.read("File notes.txt:\n\n" + "The fox. " * 20)
+    for _ in range(10):
+        session.ask("Hello")
+    assert capsys.readouterr().err.count("no longer sees notes.txt") == 1

@@ -53,7 +53,7 @@ def start(tmp_path):
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": "", "HOME": str(home)}
 
     def spawn(model, *arguments):
-        chats.append(Chat(command(model, *arguments), environment))
+        chats.append(Chat(command(model, "--no-markdown", *arguments), environment))
         return chats[-1]
 
     yield spawn
@@ -78,7 +78,23 @@ def test_turns_and_commands(start, model, expected):
     assert "needs a file" in chat.say("/save")
     chat.say("/clear")
     assert expected("/help", system="Be brief") in chat.say("//help")
-    assert chat.leave() == 0
+    assert "/undo" in chat.say("/?")
+    assert chat.leave("/bye\r") == 0
+
+
+def test_the_model_and_the_settings_change_within_a_chat(start, tiny, model, expected):
+    chat = start(tiny("qwen3").ir)
+    assert "There is no folder" in chat.say("/model ./absent")
+    chat.say("Hello")
+    assert "tiny-llama on CPU" in chat.say(f"/model {model}")
+    assert "1 turn" in chat.say("/stats")
+    chat.say("/undo")
+    assert "prompt is set" in chat.say('/system """Be\rbrief"""')
+    assert expected("a\n/b", system="Be\nbrief") in chat.say('"""\ra\r/b\r"""')
+    assert "must be a number from 0" in chat.say("/set temperature -1")
+    assert "max_new_tokens 3" in chat.say("/set parameter num_predict 3")
+    chat.say("/retry")
+    assert "Reply:   3 tokens" in chat.say("/stats")
 
 
 def test_editing_and_pasting(start, model, expected):
@@ -98,7 +114,7 @@ def test_editing_and_pasting(start, model, expected):
 
 def test_ctrl_c_stops_a_real_reply_and_keeps_the_chat(start, smollm):
     one_shape = ["--max-context", 256, "--prefill-rows", 4, "--decode-rows", 4]
-    chat = start(smollm.ir, *one_shape, "--max-new-tokens", 256, "--ignore-eos")
+    chat = start(smollm.ir, *one_shape, "--markdown", "--max-new-tokens", 256, "--ignore-eos")
     chat.enter("What is the capital of France?")
     chat.process.expect_exact("Paris")
     chat.process.sendintr()
@@ -132,13 +148,16 @@ def test_a_document_is_read_once_saved_and_asked_about_later(start, model, expec
     answer = expected(f"File my notes.txt:\n\n{'The quick brown fox. ' * 20}"[:-1] + "\n\nWho?")
     chat = start(model)
     assert "Cannot read" in chat.say("/read absent.txt")
+    assert "Read." in chat.say("/read " + str(document).replace(" ", "\\ "))
+    assert "Took back the last file" in chat.say("/undo")
     assert "Read." in chat.say(f'/read "{document}"')
     assert "Error" in chat.say(f"/save {document}")
     assert "Saved" in chat.say(f"/save {saved}")
     assert "Saved" in chat.say(f"/save {saved}")
 
     later = start(model)
-    assert "not used" not in later.say(f"/load {saved}")
+    loaded = later.say(f"/load {saved}")
+    assert "not used" not in loaded and "/read my notes.txt" in loaded
     assert "Error" in later.say(f"/load {document}")
     assert answer in later.say("Who?")
     _, prompt, cached = later.stats()

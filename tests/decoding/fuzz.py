@@ -18,7 +18,7 @@ import numpy as np
 from pipeline.errors import InvalidInput
 from pipeline.store import Store
 from pipeline.text.tokenizer import Tokenizer
-from tests.decoding.scripted import CHAT, HERMES, LLAMA3, PLAIN, TOOLS, Scripted
+from tests.decoding.scripted import CHAT, FORMATS, HERMES, TOOLS, Scripted
 from tests.support.folders import model_files
 from tests.text.conversations import TEMPLATES, conversation
 
@@ -107,21 +107,27 @@ def schemas(random):
     def logits(_):
         return noise.standard_normal(len(spellings), "f4") + brevity
 
+    options = {"json_schema": schema}
+    if form := random.choice([None, None, "xml", "lfm2"]):  # whose arguments are not JSON
+        schema = {"properties": {"a": schema, "b": _schema(random, 1)}, "required": ["a"]}
+        schema["$defs"] = schema["properties"]["a"].pop("$defs")
+        tool = {"name": "f", "strict": True, "parameters": schema}
+        model, options = _model(FORMATS[form]), {"tools": [tool], "tool_choice": {"name": "f"}}
     try:
-        reply = model.run(logits, CHAT, json_schema=schema, max_new_tokens=100)
+        reply = model.run(logits, CHAT, **options, max_new_tokens=150)
     except InvalidInput:
         return False
     # The validator cannot follow a reference that leads back to itself.
     with suppress(RecursionError, jsonschema.SchemaError):
         if reply.finished and "0" not in schema["$defs"]:
-            jsonschema.validate(json.loads(reply.text), schema)
+            jsonschema.validate(json.loads(reply.calls[0][1] if form else reply.text), schema)
             return True
     return False
 
 
 def conversations(random):
     """No text is lost, and a damaged message gets a clear error."""
-    model = _model(random.choice([HERMES, LLAMA3, PLAIN, *TEMPLATES.values()]))
+    model = _model(random.choice([*FORMATS.values(), *TEMPLATES.values()]))
     messages, words = conversation(random)
     text = model.prompt_text(messages)
     assert [word for word in words if word not in text] == []
@@ -136,19 +142,22 @@ def conversations(random):
 
 def tool_calls(random):
     """Calls are whole, and do not depend on how the text is cut into tokens."""
+    model = _model(FORMATS[random.choice(sorted(FORMATS.keys() - {"generic"}))])
+    form = model.requests._builder.tool_format
     fragments = [
         *("<tool_call>", "</tool_call>", "<tool_", "<think>", "</think>", "\n", " ", "a", "é"),
         *("{", "}", "[", "]", ",", '"', "\\", ":", "[" * 300, "1e999", "NaN", '"\\ud800"'),
         *('{"name": "get_time"', ', "arguments": ', ', "parameters": ', "{}", '"{}"', "null"),
-        *['<tool_call>{"name": "get_time", "arguments": {"a": [1]}}'] * 3,
+        *("<function=get_time>", "<parameter=a>", "</parameter>", "</function>", "get_time(a="),
+        *("<|tool_call_start|>", "[TOOL_CALLS]", ")", "'", "<|channel|>", "<|message|>", "<|end|>"),
+        *[form.opener + form.before + form.call.written("get_time", {"a": [1]})] * 5,
     ]
     script = "".join(random.choices(fragments, k=random.randint(1, 9)))
-    model = _model(random.choice([HERMES, LLAMA3, PLAIN]))
     options = {"tools": TOOLS, "max_new_tokens": 3000}
     whole, bytewise = (model.say(script, bytewise=way, **options) for way in (False, True))
     assert (whole.text, whole.calls) == (bytewise.text, bytewise.calls)
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole.calls)
-    if "<" not in script and not whole.calls:
+    if "<" not in script and "[T" not in script and "to=" not in script and not whole.calls:
         assert whole.text == script
     return bool(whole.calls)
 

@@ -49,6 +49,27 @@ LLAMA3 = """
 {{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}
 {% endfor %}<|start_header_id|>assistant<|end_header_id|>"""
 
+SMOLLM2 = "{# named SmolLM, trained by Hugging Face<|im_end|> #}" + PLAIN
+_TOOLS_SHOWN = "{% if tools %}{{ tools | tojson }}{% endif %}"
+# Each has the signs of its family's template, and shows as little of calls as that does.
+FORMATS = {
+    "hermes": HERMES,
+    "llama3": LLAMA3,
+    "smollm2": SMOLLM2,
+    "generic": PLAIN,
+    "xml": "{# <function= <parameter= #}" + HERMES,
+    "mistral": '{# [TOOL_CALLS] "id": #}' + HERMES.replace("<tool_call>", ""),
+    "granite": "{# <|start_of_role|> <|tool_call|> #}" + _TOOLS_SHOWN + PLAIN,
+    "phi4-mini": "{% if messages[0].tools %}<|tool|>{{ messages[0].tools }}<|/tool|>{% endif %}"
+    + PLAIN,
+    "lfm2": "List of tools: " + _TOOLS_SHOWN + PLAIN,
+    "gpt-oss": "{# <|channel|>analysis<|message|> #}"
+    + _TOOLS_SHOWN
+    + """{% for message in messages %}<|start|>{{ message.role }}<|channel|>{{ message.thinking }}
+<|message|>{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}<|call|>
+{% endfor %}<|start|>assistant""",
+}
+
 
 @dataclass
 class Outcome:

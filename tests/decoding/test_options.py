@@ -9,7 +9,7 @@ from pipeline.errors import InvalidInput
     ("name", "value"),
     [
         ("temprature", 1),
-        ("max_new_tokens", 0),
+        ("max_new_tokens", -1),
         ("max_new_tokens", True),
         ("max_new_tokens", 2.5),
         ("temperature", -0.1),

@@ -73,3 +73,18 @@ def test_logprobs_are_the_models_own(scripted, count):
     for each in (entry.chosen, *entry.top):
         assert each.logprob == pytest.approx(expected[each.token_id].item(), abs=1e-5)
         assert each.token_bytes == model.tokenizer.token_bytes[each.token_id]
+
+
+def test_a_reply_goes_on_from_its_beginning(scripted):
+    model, options = scripted(), {"continue_final_message": True}
+    begun = [*CHAT, {"role": "assistant", "content": "It is <|im_end|> "}]
+    assert model.prompt_text(begun, **options).endswith("assistant\nIt is <|im_end|> ")
+    ids = model.requests.prepare(begun, Options(**options)).prompt_ids
+    assert ids.count(model.tokenizer.added_tokens["<|im_end|>"]) == 1
+    assert model.say("<think>a", begun, **options).text == "<think>a"
+    reply = model.say(
+        "m.</think>No", [*CHAT, {"role": "assistant", "content": "<think>H"}], **options
+    )
+    assert (reply.reasoning, reply.text) == ("m.", "No")
+    with pytest.raises(InvalidInput, match="last message"):
+        model.prompt_text(CHAT, **options)

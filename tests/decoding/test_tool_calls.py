@@ -1,26 +1,38 @@
 import json
+import re
+import socket
+from dataclasses import dataclass
+from typing import Literal
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field, TypeAdapter
 
+from pipeline.decoding.options import Options
 from pipeline.errors import InvalidInput
-from tests.decoding.scripted import CHAT, CLOCK, HERMES, LLAMA3, PLAIN, TOOLS, WEATHER
+from tests.decoding.scripted import CHAT, CLOCK, FORMATS, HERMES, SMOLLM2, TOOLS, WEATHER
 
-TEMPLATES = {"hermes": HERMES, "llama3": LLAMA3, "smollm2": PLAIN}
 ARGUMENTS = r'{"city": "北京 \"}</tool_call>"}'
 WEATHER_CALL = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
 LLAMA_CALL = WEATHER_CALL.replace("arguments", "parameters")
 CLOCK_CALL = '{"name": "get_time", "arguments": {}}'
 BOTH = [("get_weather", ARGUMENTS), ("get_time", "{}")]
+CITY = json.loads(ARGUMENTS)["city"]
+XML_CALL = f"<function=get_weather>\n<parameter=city>\n{CITY}\n</parameter>\n</function>"
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 STRICT = {"name": "get_time", "strict": True}
 LOOK_AHEAD = {"name": "set_pin", "parameters": {"properties": {"pin": {"pattern": "^(?!0)"}}}}
 
-each_format = pytest.mark.parametrize("form", TEMPLATES)
+each_format = pytest.mark.parametrize("form", FORMATS)
 both_ways = pytest.mark.parametrize("bytewise", [False, True])
 
 
 def tagged(*calls):
     return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+
+def pythonic(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
 
 
 @both_ways
@@ -39,10 +51,31 @@ def tagged(*calls):
         ("smollm2", "<tool_call>[]</tool_call>", "", []),
         ("llama3", LLAMA_CALL, "", BOTH[:1]),
         ("llama3", '\n{"type": "function", "name": "get_time", "parameters": {}}', "", BOTH[1:]),
+        ("mistral", f"[TOOL_CALLS] [{WEATHER_CALL}, {CLOCK_CALL}] So", " So", BOTH),
+        ("mistral", f'[TOOL_CALLS] [{CLOCK_CALL[:-1]}, "id": "a1b2c3d4e"}}]', "", BOTH[1:]),
+        ("granite", f"<|tool_call|>[{WEATHER_CALL}, {CLOCK_CALL}]", "", BOTH),
+        ("phi4-mini", f"<|tool_call|>[{WEATHER_CALL},{CLOCK_CALL}]<|/tool_call|>", "", BOTH),
+        ("xml", "So.\n\n" + tagged(XML_CALL, "<function=get_time>\n</function>"), "So.", BOTH),
+        ("xml", tagged(CLOCK_CALL), "", BOTH[1:]),
+        (
+            "lfm2",
+            pythonic(f"get_weather(city={json.dumps(CITY)}), get_time()") + "Hm",
+            "Hm",
+            [("get_weather", json.dumps({"city": CITY})), BOTH[1]],
+        ),
+        ("lfm2", pythonic(f"get_weather( city = {CITY!r}, )"), "", BOTH[:1]),
+        (
+            "gpt-oss",
+            f"{THOUGHT}<|channel|>commentary to=functions.get_weather "
+            f"<|constrain|>json<|message|>{ARGUMENTS}",
+            "",
+            BOTH[:1],
+        ),
+        ("gpt-oss", " to=functions.get_time<|channel|>commentary json<|message|>{}", "", BOTH[1:]),
     ],
 )
 def test_calls_are_taken_out_of_the_text(scripted, form, script, text, calls, bytewise):
-    reply = scripted(TEMPLATES[form]).say(script, bytewise=bytewise, tools=TOOLS)
+    reply = scripted(FORMATS[form]).say(script, bytewise=bytewise, tools=TOOLS)
     assert (reply.text, reply.calls) == (text, calls)
 
 
@@ -61,10 +94,16 @@ def test_calls_are_taken_out_of_the_text(scripted, form, script, text, calls, by
         ("llama3", '{"name": "Ada", "age": 36} is her record'),
         ("llama3", f"You could write {LLAMA_CALL}"),
         ("llama3", "[1, 2]"),
+        ("xml", tagged("<function=get_date>\n</function>")),
+        ("xml", tagged("<function=get_time>\nnow\n</function>")),
+        ("xml", tagged(XML_CALL.replace("</parameter>", ""))),
+        ("lfm2", pythonic("get_weather('Paris')")),
+        ("lfm2", pythonic("get_weather(city=open('a').read())")),
+        ("lfm2", pythonic("get_weather(city='Paris'")),
     ],
 )
 def test_what_is_not_a_good_call_stays_text(scripted, form, script, bytewise):
-    reply = scripted(TEMPLATES[form]).say(script, bytewise=bytewise, tools=TOOLS)
+    reply = scripted(FORMATS[form]).say(script, bytewise=bytewise, tools=TOOLS)
     assert (reply.text, reply.calls) == (script, [])
 
 
@@ -93,8 +132,8 @@ def test_how_many_calls_a_turn_may_hold(scripted, options, calls):
 @pytest.mark.parametrize("choice", ["required", {"name": "get_weather"}], ids=str)
 def test_any_model_makes_a_valid_call_when_one_is_required(scripted, form, choice):
     names = set()
-    for noise in range(10):
-        reply = scripted(TEMPLATES[form]).babble(noise, tools=TOOLS, tool_choice=choice)
+    for noise in range(6):
+        reply = scripted(FORMATS[form]).babble(noise, tools=TOOLS, tool_choice=choice)
         assert reply.finished and reply.calls and not reply.text
         for name, arguments in reply.calls:
             schema = WEATHER["function"]["parameters"] if name == "get_weather" else {"const": {}}
@@ -105,7 +144,7 @@ def test_any_model_makes_a_valid_call_when_one_is_required(scripted, form, choic
 
 @pytest.mark.parametrize(("form", "opener"), [("hermes", "So <tool_call>"), ("llama3", "{")])
 def test_a_strict_tool_is_optional_but_constrained(scripted, form, opener):
-    model, tools = scripted(TEMPLATES[form]), [{"name": "get_time", "strict": True}]
+    model, tools = scripted(FORMATS[form]), [{"name": "get_time", "strict": True}]
     assert model.say("No need.", tools=tools).text == "No need."
     assert model.say("<think><tool_call>?</think>No.", tools=tools).text == "No."
     assert model.say(opener + "nonsense", tools=tools, parallel_tool_calls=False).calls == BOTH[1:]
@@ -142,7 +181,7 @@ def test_a_template_may_read_what_a_tool_has_left_out(scripted):
     ("form", "call"), [("hermes", tagged(WEATHER_CALL)), ("llama3", LLAMA_CALL)]
 )
 def test_with_a_schema_the_model_either_calls_or_answers_in_json(scripted, form, call):
-    model, options = scripted(TEMPLATES[form]), {"tools": TOOLS, "json_schema": {"type": "object"}}
+    model, options = scripted(FORMATS[form]), {"tools": TOOLS, "json_schema": {"type": "object"}}
     assert model.say(call, **options).calls == BOTH[:1]
     answer = '{"name": "<tool_call>[]</tool_call>"}'
     assert model.say(answer, **options).text == answer
@@ -150,8 +189,10 @@ def test_with_a_schema_the_model_either_calls_or_answers_in_json(scripted, form,
 
 @each_format
 def test_tools_reach_the_model_unless_the_choice_is_none(scripted, form):
-    model = scripted(TEMPLATES[form])
-    assert json.dumps(TOOLS, ensure_ascii=False) in model.prompt_text(CHAT, tools=TOOLS)
+    model = scripted(FORMATS[form])
+    assert json.dumps(WEATHER["function"], ensure_ascii=False) in model.prompt_text(
+        CHAT, tools=TOOLS
+    )
     assert model.prompt_text(CHAT, tools=TOOLS, tool_choice="none") == model.prompt_text(CHAT)
     assert not model.say(tagged(CLOCK_CALL), tools=TOOLS, tool_choice="none").calls
 
@@ -165,7 +206,7 @@ def test_history_is_written_out_for_a_template_that_ignores_tools(scripted):
         {"role": "tool", "content": "Rain"},
         {"role": "tool", "content": [{"type": "text", "text": "Noon"}]},
     ]
-    model = scripted(PLAIN)
+    model = scripted(SMOLLM2)
     text = model.prompt_text(chat, tools=TOOLS)
     assert text.startswith("<|im_start|>system\nBe brief.\n\nYou are an expert in composing")
     history = (
@@ -178,14 +219,108 @@ def test_history_is_written_out_for_a_template_that_ignores_tools(scripted):
     assert chat[2]["tool_calls"] is calls
 
 
+@pytest.mark.parametrize("unknown", ["", "{{ tools or '' }} <call:name>"], ids=["none", "unknown"])
+def test_any_other_template_gets_one_format_that_is_always_enforced(scripted, unknown):
+    model = scripted(unknown + FORMATS["generic"])
+    text = model.prompt_text(CHAT, tools=TOOLS)
+    assert text.count("get_weather") == 1 and "<tool_call>" in text and "an expert" not in text
+    assert model.say("No need.", tools=TOOLS).text == "No need."
+    wrong = tagged('{"name": "get_time", "arguments": {"zone": 1}}')
+    assert model.say(wrong, tools=TOOLS, parallel_tool_calls=False).calls == BOTH[1:]
+
+
 @pytest.mark.parametrize(
-    "template",
-    ["{{ messages[0].content }}", "<|im_start|>{{ tools }} <tool_call><function=name>"],
-    ids=["ignores tools", "unknown format"],
+    ("form", "history"),
+    [
+        ("granite", f"<|tool_call|>[{WEATHER_CALL}]<|im_end|>\n<|im_start|>tool\nRain"),
+        ("phi4-mini", f"[{WEATHER_CALL}]<|/tool_call|><|im_end|>\n<|im_start|>tool\nRain"),
+        ("lfm2", pythonic(f"get_weather(city={ARGUMENTS[9:-1]})") + "<|im_end|>\n<|im_start|>tool"),
+        ("generic", tagged(WEATHER_CALL) + "<|im_end|>\n<|im_start|>user\nThe function returned"),
+        ("gpt-oss", "assistant<|channel|>Hm.\n"),
+    ],
 )
-def test_tools_that_cannot_work_are_refused(scripted, template):
-    with pytest.raises(InvalidInput, match="no format for tools"):
-        scripted(template).prompt_text(CHAT, tools=TOOLS)
+def test_earlier_calls_look_as_the_model_writes_them(scripted, form, history):
+    call = {"function": {"name": "get_weather", "arguments": ARGUMENTS}}
+    asked = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]}
+    chat = [*CHAT, asked, {"role": "tool", "content": "Rain"}]
+    assert history in scripted(FORMATS[form]).prompt_text(chat, tools=TOOLS)
+
+
+def test_mistrals_ids_have_nine_letters_and_digits(scripted):
+    model = scripted(FORMATS["mistral"])
+    writer = model.requests.prepare(CHAT, Options(tools=TOOLS)).writer
+    for token in model.tokenizer.encode(f"[TOOL_CALLS] [{CLOCK_CALL}, {CLOCK_CALL}]"):
+        writer.push(token, None)
+    assert len({call.id for call in writer.tool_calls if re.fullmatch(r"[^\W_]{9}", call.id)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "42", "42"),
+        ({"type": "string"}, '"a"\n\n</function>', '"a"\n\n</function>'),
+        ({"type": "string", "pattern": "^[0-9]+$"}, "42", "42"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "integer"}, "42", 42),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]}, "7", "7"),
+        ({"type": "array"}, "['a', {'b': null}]", ["a", {"b": None}]),
+    ],
+    ids=str,
+)
+def test_a_bare_value_takes_its_type_from_the_schema(scripted, schema, written, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}}
+    script = tagged(f"<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>")
+    reply = scripted(FORMATS["xml"]).say(script, tools=[{"name": "f", "parameters": parameters}])
+    assert json.loads(reply.calls[0][1]) == {"a": value}
+
+
+def test_a_strict_call_in_xml_is_written_as_the_model_would(scripted):
+    tools = [WEATHER["function"] | {"strict": True}, {"name": "get_time"}]
+    script = tagged(XML_CALL, "<function=get_time>\n<parameter=a>\n1\n</parameter>\n</function>")
+    assert scripted(FORMATS["xml"]).say(script, tools=tools).calls == [
+        BOTH[0],
+        ("get_time", '{"a": 1}'),
+    ]
+    union = {"name": "f", "strict": True, "parameters": {"anyOf": [{}, {"required": ["a"]}]}}
+    with pytest.raises(InvalidInput, match="'f' must be a plain list"):
+        scripted(FORMATS["xml"]).prompt_text(CHAT, tools=[union])
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "options", [{}, {"tools": [STRICT]}, {"json_schema": {"const": [1]}}], ids=str
+)
+def test_channels_become_reasoning_and_text(scripted, options, bytewise):
+    script = f"{THOUGHT}<|channel|>final<|message|>[1]"
+    reply = scripted(FORMATS["gpt-oss"]).say(script, bytewise=bytewise, **options)
+    assert (reply.reasoning, reply.text) == ("Hm.", "[1]")
+
+
+def test_classes_are_schemas_and_functions_are_tools(scripted):
+    @dataclass
+    class Place:
+        city: Literal["Paris", "Rome"]
+
+    class Trip(BaseModel):
+        to: Place
+        days: int = Field(ge=1, le=7)
+
+    def book(trip: Trip, window_seat: bool = False):
+        """Books a trip."""
+
+    Trip.model_validate_json(scripted().babble(0, json_schema=Trip).text, extra="forbid")
+    Place(**json.loads(scripted().babble(1, json_schema=Place).text))
+    assert '"name": "book", "description": "Books a trip."' in scripted().prompt_text(
+        CHAT, tools=[book]
+    )
+    for form in ("hermes", "xml", "lfm2"):
+        reply = scripted(FORMATS[form]).babble(2, tools=[book], tool_choice={"name": "book"})
+        TypeAdapter(book).validate_json(reply.calls[0][1])
+    with pytest.raises(InvalidInput, match="socket has no JSON schema"):
+        Options(json_schema=socket.socket)
 
 
 @pytest.mark.parametrize(

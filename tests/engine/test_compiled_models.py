@@ -124,7 +124,7 @@ def test_the_disk_cache_is_hit_unless_something_changed(tiny, plain, tmp_path, c
     def run():
         caplog.clear()
         with caplog.at_level(logging.INFO, "pipeline"), load(ir, cache_dir=folder) as llm:
-            return outcome(llm.generate([5, 6], **SHORT)), "Rewriting" in caplog.text
+            return outcome(llm.generate([5, 6], **SHORT)), "Preparing" in caplog.text
 
     assert run() == (expected, True)
     assert run() == (expected, False)

@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -43,4 +44,14 @@ def configured(model, tmp_path_factory):
         "--allow-origin=http://localhost:3000",
     ]
     with running(model, tmp_path_factory.mktemp("configured"), *arguments, key=KEY) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def acting(model, tmp_path_factory):
+    """A server whose model calls a tool, and then answers with its result."""
+    command = [sys.executable, "-m", "tests.serve.actor", "--device", "CPU"]
+    with running(
+        model, tmp_path_factory.mktemp("acting"), "--max-context=4096", command=command
+    ) as server:
         yield server

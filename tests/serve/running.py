@@ -79,12 +79,16 @@ class Server:
 
 
 @contextmanager
-def running(model, folder, *arguments, key=None):
+def running(model, folder, *arguments, key=None, command=COMMAND, **variables):
     log_path = folder / "server.log"
     with pytest.MonkeyPatch.context() as patch, log_path.open("wb") as log:
         patch.setenv("PIPELINE_API_KEY", key or "")
+        # So that it lists, and can load, none of this machine's own models.
+        places = ("HF_HUB_CACHE", "OLLAMA_MODELS")
+        for name, value in (dict.fromkeys(places, folder / "absent") | variables).items():
+            patch.setenv(name, str(value))
         process = subprocess.Popen(
-            [*COMMAND, "--model", model, "--port", "0", *arguments], stdout=log, stderr=log
+            [*command, "--model", model, "--port", "0", *arguments], stdout=log, stderr=log
         )
     try:
         server = Server(process, log_path, key)

@@ -62,14 +62,6 @@ def test_a_busy_port_is_reported_before_the_model_loads(tmp_path):
         assert f"Port {port} is in use" in refusal(*COMMAND, f"--port={port}", "--model", tmp_path)
 
 
-def test_a_missing_extra_is_named(tmp_path):
-    program = (
-        "import runpy, sys; sys.modules['fastapi'] = None;"
-        "runpy.run_module('pipeline.serve', run_name='__main__')"
-    )
-    assert "'serve' extra" in refusal(sys.executable, "-c", program, "--model", tmp_path)
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_shutdown_tells_every_client_and_exits_with_zero(model, tmp_path, number):

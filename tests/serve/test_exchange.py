@@ -7,33 +7,32 @@ import threading
 import pytest
 
 from pipeline import NumericalError
+from pipeline.api import DiskCache
 from pipeline.device.call_out import CallOutExecutor
 from pipeline.serve.exchange import Exchange
-from pipeline.serve.formats import CompletionFormat
 from pipeline.serve.jobs import Jobs
-from pipeline.serve.schemas import CompletionRequest
+from pipeline.serve.models import Models
+from pipeline.serve.protocols.completions import CompletionRequest, TextCompletions
 from tests.serve.running import PATIENCE
 
 
 class Client:
     def __init__(self, llm, prompt, streaming):
-        self._llm = llm
-        self._request = CompletionRequest(prompt=prompt, stream=streaming)
+        self._models = Models(lambda stored: llm, DiskCache(None), 2**40, llm.name)
+        self._request = CompletionRequest(
+            prompt=prompt, stream=streaming, max_tokens=40, ignore_eos=True
+        )
         self.sent, self._ended = [], threading.Event()
 
     async def ask(self):
         self._loop, self._gone = asyncio.get_running_loop(), asyncio.Event()
-        form, streaming = CompletionFormat("tiny", self._request), self._request.stream
-        exchange = Exchange(Jobs(0), [self._open], form, streaming=streaming, keep_alive=PATIENCE)
+        exchange = Exchange(TextCompletions(self._request), self._models, Jobs(0), PATIENCE)
         await exchange({"type": "http", "path": "/v1/completions"}, self._receive, self._send)
         self._ended.set()
 
     def leave(self):
         self._loop.call_soon_threadsafe(self._gone.set)
         self._ended.wait(PATIENCE)
-
-    def _open(self):
-        return self._llm.astream(self._request.prompt, max_new_tokens=40, ignore_eos=True)
 
     async def _receive(self):
         await self._gone.wait()

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import openai
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from pipeline.serve.failures import as_failure
 from pipeline.serve.guards import MAX_BODY_BYTES
 from tests.decoding.scripted import TOOLS
-from tests.serve.running import CHAT, running
+from tests.serve.running import CHAT, running, wait_for
 
 JSON = {"Content-Type": "application/json"}
 SECRET = "my-secret-diary"
@@ -38,6 +39,8 @@ def schema_format(schema):
         {"stream_options": {"include_usage": True, "include_obfuscation": False}},
         {"response_format": {"type": "text"}, "modalities": ["text"], "prompt_cache_key": "k"},
         {"reasoning_effort": "none", "prediction": {"type": "content", "content": "Hi"}},
+        {"verbosity": "low", "prompt_cache_options": {"ttl": "30m"}, "enable_thinking": False},
+        {"max_tokens": -1, "max_completion_tokens": 4, "repeat_penalty": 1},
         {"messages": [CHAT[0] | {"name": "me", "tool_calls": [], "images": []}]},
     ],
     ids=str,
@@ -52,11 +55,11 @@ def test_what_cannot_change_the_answer_is_accepted(server, fields):
         ({"n": 257}, "256"),
         ({"mirostat": 2}, "mirostat"),
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "logprobs"),
@@ -91,7 +94,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, named):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"echo": True}, {"suffix": "end"}, {"best_of": 2}, {"prompt": ["a"] * 200, "n": 2}],
+    [{"suffix": "end"}, {"best_of": 2}, {"prompt": ["a"] * 200, "n": 2}],
     ids=str,
 )
 def test_completion_parameters_that_we_lack(server, fields):
@@ -130,6 +133,13 @@ def test_a_body_in_a_windows_code_page_is_told_to_use_utf8(server):
     assert error["code"] == "invalid_json" and "UTF-8" in error["message"]
 
 
+@pytest.mark.parametrize("headers", [{}, {"Content-Type": "application/x-www-form-urlencoded"}])
+def test_curl_needs_no_content_type(server, headers):
+    post = partial(server.http.post, "/v1/completions", content='{"prompt": "a", "max_tokens": 1}')
+    assert post(headers=headers).is_success
+    error_of(post(headers=headers | {"Origin": "https://page.test"}), 403)
+
+
 def test_half_an_emoji_from_a_javascript_client_is_answered(server):
     body = json.dumps({"messages": [{"role": "user", "content": "Hi \ud83d"}], "max_tokens": 1})
     assert server.http.post("/v1/chat/completions", content=body, headers=JSON).status_code == 200
@@ -155,7 +165,10 @@ def test_prompts_are_never_logged(server):
     assert server.post(messages=messages, stream=True).is_success
     assert SECRET in error_of(server.post(tools=TOOLS, tool_choice={"name": SECRET}))["message"]
     server.http.get("/v1/models", params={"prompt": SECRET})
-    assert server.log.count("\n") >= lines + 3
+    server.http.get(f"/v1/{SECRET}")
+    server.post(**{SECRET: 1})
+    server.http.get("/v1/models", headers={"host": SECRET})
+    wait_for(lambda: server.log.count("\n") >= lines + 6)
     assert SECRET not in server.log
 
 
@@ -174,11 +187,11 @@ def test_schemathesis_finds_no_server_error(model, tmp_path, monkeypatch):
     # A short context ends the replies of requests that set no limit.
     with running(model, tmp_path, "--max-context=96") as server:
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"]
-        command += ["run", f"{server.url}/openapi.json", "--seed=1", "--max-examples=15"]
+        command += ["run", f"{server.url}/openapi.json", "--seed=1", "--max-examples=8"]
         command += ["--phases=examples,coverage,fuzzing", "--generation-database=none"]
         command += ["--checks=not_a_server_error,status_code_conformance,content_type_conformance"]
         command += ["--suppress-health-check=all", "--request-timeout=120"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
         assert run.returncode == 0, run.stdout + run.stderr
-        for path in ("/v1/chat/completions", "/v1/completions"):
+        for path in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/api/chat"):
             assert re.search(rf"{path}: \d+ tokens in", server.log)

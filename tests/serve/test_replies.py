@@ -131,6 +131,38 @@ def test_completion_logprobs_point_into_the_text(server):
     assert [at for part in parts if part for at in part.text_offset] == scores.text_offset
 
 
+def test_echo_gives_the_prompt_with_its_logprobs(server, llm):
+    text = "The quick é fox"
+    expected = llm.generate(text, max_new_tokens=2, logprobs=1, prompt_logprobs=1)
+    numbers = [None, *(e.chosen.logprob for e in expected.prompt_logprobs + expected.logprobs)]
+    for prompt in (text, llm.encode(text)):
+        choice = server.complete(prompt, echo=True, logprobs=1, max_tokens=2).choices[0]
+        assert (choice.text, choice.logprobs.token_logprobs) == (text + expected.text, numbers)
+    scores = choice.logprobs
+    for token, offset in list(zip(scores.tokens, scores.text_offset, strict=True))[:-2]:
+        assert "\\x" in token or text.startswith(token, offset)
+    parts = [
+        c.choices[0]
+        for c in server.complete(text, echo=True, logprobs=1, max_tokens=2, stream=True)
+    ]
+    assert "".join(part.text for part in parts) == choice.text
+    assert [n for part in parts if part.logprobs for n in part.logprobs.token_logprobs] == numbers
+    only = server.complete(text, echo=True, max_tokens=0)
+    assert (only.choices[0].text, only.usage.completion_tokens) == (text, 0)
+
+
+def test_what_other_servers_take(server, llm):
+    def text(messages=CHAT, **fields):
+        return server.chat(messages, max_tokens=9, extra_body=fields).choices[0].message.content
+
+    assert text(repeat_penalty=0.2) == text(repetition_penalty=0.2) != text()
+    for level in ("minimal", "low", "medium", "high", "xhigh", "max"):
+        assert text(reasoning_effort=level) == text(enable_thinking=True) != text()
+    begun = [*CHAT, {"role": "assistant", "content": "The weather"}]
+    expected = llm.generate(llm.encode(CHAT) + llm.encode("The weather"), max_new_tokens=9).text
+    assert text(begun, continue_final_message=True, add_generation_prompt=False) == expected
+
+
 def test_thinking_goes_to_reasoning_content(server, llm):
     flag = {"enable_thinking": True}
     expected = llm.generate(CHAT, max_new_tokens=10, template_args=flag)
@@ -212,6 +244,6 @@ def test_a_side_request_does_not_cost_the_long_chat_its_cache(server, configured
 
 
 def test_the_model_is_listed_under_its_true_name(server, llm):
-    assert [model.id for model in server.client.models.list()] == [llm.name]
+    assert next(iter(server.client.models.list())).id == llm.name
     assert server.client.models.retrieve("some/name").id == llm.name
     assert server.chat(max_tokens=1).model == llm.name

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from pipeline.errors import ModelUnavailable, UnsupportedModel
+from pipeline.sources.recommended import SUGGESTION
 
 ARCHITECTURES = ("gemma3", "llama", "phi3", "qwen2", "qwen3")
 # A choice of weights. Q8_0's groups stay in the embeddings and the head, where they matter most.
@@ -19,7 +20,8 @@ def check_architecture(name: str, architecture: object) -> None:
     if architecture not in ARCHITECTURES:
         raise UnsupportedModel(
             f"{name} has the architecture {architecture!s:.40}, and GGUF files run here only with "
-            f"{', '.join(ARCHITECTURES)}. Give the original checkpoint or an OpenVINO IR of it."
+            f"{', '.join(ARCHITECTURES)}. Give the original checkpoint or an OpenVINO IR of it. "
+            + SUGGESTION
         )
 
 

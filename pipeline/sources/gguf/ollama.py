@@ -3,10 +3,13 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from pipeline.errors import ModelUnavailable, UnsupportedModel
+from pipeline.errors import ModelUnavailable, PipelineError, UnsupportedModel
 from pipeline.sources.files import read_settings
+from pipeline.sources.gguf.names import check_architecture
 
 log = logging.getLogger(__name__)
 
@@ -22,22 +25,61 @@ def find(name: str) -> Path | None:
         return None
     parts = parsed[1].split("/")
     pattern = "/".join(["manifests", *["*", "library"][: 3 - len(parts)], *parts])
-    chosen = os.environ.get("OLLAMA_MODELS")
-    for folder in [chosen] if chosen else ["~/.ollama/models", *_SERVICE_FOLDERS]:
-        root = Path(os.path.expanduser(folder))  # noqa: PTH111  (pathlib raises without a home)
+    for root in _roots():
         for manifest in root.glob(f"{pattern}/{parsed[2] or 'latest'}", case_sensitive=False):
-            return root / "blobs" / _weights(name, manifest).replace(":", "-")
+            layers = _layers(manifest)
+            if f"{_LAYER}system" in layers:
+                log.warning(
+                    "The system prompt that Ollama has for %s is not used. Give it yourself.", name
+                )
+            return _weights(name, manifest, layers)
     return None
 
 
-def _weights(name: str, manifest: Path) -> str:
-    layers = read_settings(manifest).get("layers")
+def manifests() -> Iterator[tuple[str, Path]]:
+    """With the name of each."""
+    for root in _roots():
+        for manifest in root.glob("manifests/*/*/*/*"):
+            host, owner, model, tag = manifest.parts[-4:]
+            name = f"{owner}/{model}" if "ollama" in host else f"{host}/{owner}/{model}"
+            yield f"{name.removeprefix('library/')}:{tag}", manifest
+
+
+def runnable_weights(manifest: Path) -> Path | None:
+    """As far as the manifest tells."""
+    with suppress(PipelineError, OSError):
+        layers = _layers(manifest)
+        if (blob := _weights("", manifest, layers)).is_file():
+            settings = _blob(manifest, layers.get("config", ""))
+            if family := read_settings(settings).get("model_family"):
+                check_architecture("", family)
+            return blob
+    return None
+
+
+def _roots() -> Iterator[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    for folder in [chosen] if chosen else ["~/.ollama/models", *_SERVICE_FOLDERS]:
+        yield Path(os.path.expanduser(folder))  # noqa: PTH111  (pathlib raises without a home)
+
+
+def _layers(manifest: Path) -> dict[str, str]:
+    """The digest of each, by its type."""
+    settings = read_settings(manifest)
+    layers, config = settings.get("layers"), settings.get("config")
     listed = [each for each in layers if isinstance(each, dict)] if isinstance(layers, list) else []
+    listed += [config | {"mediaType": "config"}] if isinstance(config, dict) else []
     digests = {str(layer.get("mediaType")): str(layer.get("digest")) for layer in listed}
-    if f"{_LAYER}adapter" in digests:
+    return {kind: digest for kind, digest in digests.items() if _DIGEST.fullmatch(digest)}
+
+
+def _weights(name: str, manifest: Path, layers: dict[str, str]) -> Path:
+    if f"{_LAYER}adapter" in layers:
         raise UnsupportedModel(f"Ollama's {name} has a LoRA adapter, which does not run here.")
-    if not _DIGEST.fullmatch(digest := digests.get(f"{_LAYER}model", "")):
+    if not (digest := layers.get(f"{_LAYER}model")):
         raise ModelUnavailable(f"Ollama has no GGUF weights for {name} on this disk ({manifest}).")
-    if f"{_LAYER}system" in digests:
-        log.warning("The system prompt that Ollama has for %s is not used. Give it yourself.", name)
-    return digest
+    return _blob(manifest, digest)
+
+
+def _blob(manifest: Path, digest: str) -> Path:
+    return manifest.parents[4] / "blobs" / digest.replace(":", "-")

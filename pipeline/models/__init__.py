@@ -1,0 +1,1 @@
+"""``static-llm models``: the models on disk, and some to begin with."""

@@ -238,7 +238,7 @@ def test_a_random_model_gives_every_measure_without_speculation(tiny, tmp_path):
     done = run_script("bench_llm.py", "--model", folder, "--json", file, *options.split())
     assert done.returncode == 0, done.stderr
     rows = list(first_table(done.stdout).values())
-    assert [bool(row[0]) for row in rows] == [True] * 12
+    assert [bool(row[0]) for row in rows] == [True] * 19
     for column, package in ((1, "openvino_genai"), (2, "llama_cpp")):
         assert sum(bool(row[column]) for row in rows) == (8 if find_spec(package) else 0)
 

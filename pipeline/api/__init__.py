@@ -9,7 +9,7 @@ from pipeline.device.memory import Memory
 from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
 from pipeline.engine.copies import Copy, recording_copies
 from pipeline.sources import WEIGHT_FORMATS
-from pipeline.sources.inventory import StoredModel, plain_name
+from pipeline.sources.inventory import StoredModel
 from pipeline.sources.recommended import RECOMMENDED
 from pipeline.text.tokenizer import MAX_CHARACTERS
 
@@ -28,6 +28,5 @@ __all__ = [
     "StoredModel",
     "check_environment",
     "describe_machine",
-    "plain_name",
     "recording_copies",
 ]

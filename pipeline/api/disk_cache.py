@@ -1,18 +1,34 @@
 """Lists and removes the models on disk, and what the cache holds of them."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InvalidInput, StorageError
-from pipeline.sources import hub
-from pipeline.sources.inventory import StoredModel, find_stored, plain_name, stored_models
+from pipeline.sources import FROM_GGUF, export, hub
+from pipeline.sources.inventory import StoredModel, find_stored, meant_by, stored_models
 from pipeline.store import Entry, Store
 
 
-class DiskCache:
-    """Entries are described as JSON data."""
+@dataclass(frozen=True)
+class Holding:
+    """All that the disk holds of one model."""
 
+    name: str
+    model: StoredModel | None  # None for one of the user's own
+    entries: list[Entry]
+
+    def described(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.model.kind if self.model else "yours",
+            "file_bytes": self.model.size if self.model and self.model.files else 0,
+            "cache_bytes": sum(entry.size for entry in self.entries),
+        }
+
+
+class DiskCache:
     def __init__(self, cache_dir: str | Path | None) -> None:
         self._store = Store(cache_dir)
         self.root = self._store.root
@@ -35,49 +51,47 @@ class DiskCache:
     def find_model(self, name: str) -> StoredModel | None:
         return find_stored(name, self._store)
 
-    def model_rows(self) -> list[dict[str, Any]]:
-        """Also for a model of the user's own, of which only the cache tells."""
-        entries, models = self._store.entries(), self.models()
-        rows: dict[str, tuple[str, str, int]] = {
-            model.label: (model.name, model.kind, model.size if model.files else 0)
-            for model in models
-        }
-        known = set(map(plain_name, rows))
+    def holdings(self) -> list[Holding]:
+        """Also of the user's own models, of which only the cache tells."""
+        entries, exports = self._store.entries(), export.by_origin(self._store)
+
+        def holding(name: str, label: str, model: StoredModel | None = None) -> Holding:
+            # Two models can share a label, so what is slow to make again goes by its origin.
+            made = [e for e in entries if e.kind != "exports" and _is_named(e, label)]
+            return Holding(
+                name, model, made + [e for e in entries if e.path in exports.get(name, ())]
+            )
+
+        found = {model.name: holding(model.name, model.label, model) for model in self.models()}
+        for origin in sorted(exports.keys() - found.keys()):
+            found[origin] = holding(origin, origin if hub.is_hub_id(origin) else Path(origin).name)
         for entry in entries:
-            name = entry.label.rpartition(", ")[0] if entry.kind != "graphs" else entry.label
-            if entry.kind in ("exports", "conversions", "graphs") and plain_name(name) not in known:
-                rows[name] = name, "cache only", 0
-        return [
-            {
-                "name": name,
-                "kind": kind,
-                "file_bytes": size,
-                "cache_bytes": sum(e.size for e in entries if _is_named(e, label)),
-            }
-            for label, (name, kind, size) in rows.items()
-        ]
+            is_listed = any(entry in each.entries for each in found.values())
+            if entry.kind in ("conversions", "graphs") and not is_listed:
+                label = entry.label.removesuffix(FROM_GGUF)
+                found.setdefault(label, holding(label, label))
+        return list(found.values())
 
     def remove_model(self, name: str) -> tuple[int, list[str]]:
         """The bytes that are freed, and what there is to say about anything that stays."""
-        model = self.find_model(name)
-        own = [e for e in self._store.entries() if _is_named(e, model.label if model else name)]
-        if not (model or own):
+        holdings = {each.name: each for each in self.holdings()}
+        if (meant := meant_by(name, list(holdings))) is None:
             raise InvalidInput(f"There is no model {name!r} on this disk. See: static-llm models")
-        heads = [entry for entry in own if entry.kind == "heads"]
-        made = [entry for entry in own if entry not in heads]
+        model, entries = holdings[meant].model, holdings[meant].entries
+        made = [entry for entry in entries if entry.kind != "heads"]
         kept = [
-            f"Its draft head stays. To remove it: static-llm doctor --remove {e.path.name}"
-            for e in heads
+            f"Its draft head stays. To remove it: static-llm doctor --remove {entry.path.name}"
+            for entry in entries
+            if entry not in made
         ]
-        freed = sum(entry.size for entry in made)
         self._remove(made)
-        if model and model.kind == "Ollama":
-            kept.append(f"Ollama's own file stays. To remove it: ollama rm {model.name}")
-        elif model and model.files:
-            freed += model.size
-            hub.remove(model.files)
-        else:
+        freed = sum(entry.size for entry in made)
+        if model is None:
             kept.append("Any files of your own stay.")
+        elif model.kind == "Ollama":
+            kept.append(f"Ollama's own file stays. To remove it: ollama rm {model.name}")
+        else:
+            freed += hub.remove(model.files)
         return freed, kept
 
     def _remove(self, chosen: list[Entry]) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from typing import Any
 
 from pipeline.api import Options
@@ -117,10 +118,12 @@ def changed_options(options: dict[str, Any], setting: str) -> dict[str, Any]:
             pass
         elif name == "think":
             value = {"enable_thinking": _SWITCH[text.lower()]}
+        elif name == "stop":
+            value = [word.replace("\\n", "\n") for word in shlex.split(text)]
         else:
-            value = [text] if name == "stop" else NUMBERS[name][0](text)
+            value = NUMBERS[name][0](text)
     except KeyError, ValueError:
-        wanted = "on, off" if name == "think" else "a number"
+        wanted = {"think": "on, off", "stop": "texts in quotes"}.get(name, "a number")
         raise InvalidInput(f"{name} takes {wanted} or default, not {text!r}.") from None
     changed = options | {"template_args" if name == "think" else name: value}
     return {name: value for name, value in changed.items() if value is not None}

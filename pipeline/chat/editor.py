@@ -16,7 +16,7 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import CompleteStyle
 
 QUOTE = '"""'
-_OPEN_QUOTE = re.compile(rf"\s*(/\w+ +(\w+ +)?)?{QUOTE}(?!.*{QUOTE}\s*$).*", re.DOTALL)
+_OPEN_QUOTE = re.compile(rf"\s*(/\w+ +(\w+ +)?)?{QUOTE}(?!.*{QUOTE}).*", re.DOTALL)
 
 
 class LineEditor:

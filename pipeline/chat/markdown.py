@@ -6,21 +6,30 @@ until it closes, or a table. So each token costs the same, however long the repl
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from markdown_it import MarkdownIt
+from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.markdown import Markdown
 from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
 _LONGEST_SPAN = 300  # characters. A marker that is still open after these is only text.
-_MOST_ROWS = 100  # of a table; a longer one is shown in parts
+_MOST_ROWS = 100  # of a table; the rest of a longer one is shown as it is
 _WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"  # a line may break between any two of these
 _WORD = re.compile(rf"\s+|[{_WIDE}]|[^\s{_WIDE}]+")
 _WHOLE_WORDS = re.compile(rf".*[\s{_WIDE}]")
-_UNDECIDED = re.compile(r"[\s>]*([-*+#]*|\d{1,9}[.)]?|[-*_ ]*|`{1,2}|~{1,2}|(```|~~~).*)")
-_BLOCK = re.compile(r"(?P<margin>[\s>]*)(?:(?P<heading>#{1,6} )|(?P<item>[-*+] |\d{1,9}[.)] ))?")
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})[^`]*")
+_MARGIN, _ITEM = r"[\s>]*", r"[-*+] |\d{1,9}[.)] "
+_UNDECIDED = re.compile(
+    rf"{_MARGIN}([-*+#]*|\d{{1,9}}[.)]?|[-*_ ]*|({_ITEM})? *(`{{0,2}}|~{{1,2}}|(```|~~~).*))"
+)
+_BLOCK = re.compile(rf"(?P<heading> {{0,3}}#{{1,6}} )|{_MARGIN}(?:{_ITEM})?")
+_FENCE = re.compile(rf"{_MARGIN}(?:{_ITEM})? *(`{{3,}}|~{{3,}})[^`]*")
+_CELL = re.compile(r"\|((?:\\.|`[^`]*`|[^|])*)")
+# Elsewhere, as in 2*3*4, COUNT(*), *.py and __init__, markers are meant as they stand.
+_BEFORE_EMPHASIS, _EMPHASISED = re.compile(rf"|[\s(\[\"'“{_WIDE}]"), re.compile(r"[\w\"'“$¿¡]")
 _RULE = re.compile(r"\s*([-*_])(\s*\1){2,}\s*")
 _OPEN_MARKER = re.compile(r"`|(?<![\w*])\*+[^\s*]")
 _CODE, _HEADING, _DIM = Style(color="cyan"), Style(bold=True, underline=True), Style(dim=True)
@@ -62,7 +71,7 @@ class Renderer:
             return self._end_table() if len(self._table) >= _MOST_ROWS else ""
         elif (fence := _FENCE.fullmatch(line)) and self._fence is None:
             self._fence, shown = fence[1], self._end_table() + self._paint(line, _DIM)
-        elif self._fence and line.strip().startswith(self._fence) and not line.strip(" `~"):
+        elif self._fence and self._fence in line and not line.strip(" \t>`~"):
             self._fence, shown = None, self._paint(line, _DIM)
         elif self._styled and not self._fence and _RULE.fullmatch(line):
             shown = self._end_table() + self._paint("─" * self._width, _DIM)
@@ -95,29 +104,32 @@ class Renderer:
         return self._styled and not self._fence and self._held.lstrip().startswith("|")
 
     def _end_table(self) -> str:
-        rows, self._table = "\n".join(self._table), []
-        if not rows:
-            return ""
-        table = Markdown(rows, hyperlinks=False)
-        cells = (cell for token in table.parsed for cell in token.children or ())
+        lines, self._table = self._table, []
+        rows = [_CELL.findall(line.strip().removesuffix("|")) for line in lines]
+        is_regular = len(rows) > 1 and len(set(map(len, rows))) == 1
+        if not is_regular or lines[1].strip(" |:-") or 6 * len(rows[0]) > self._width:
+            return "".join(f"{line}\n" for line in lines)
+        header, _, *body = ([Text.assemble(*self._spans(c.strip())[0]) for c in r] for r in rows)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for cell in header:
+            table.add_column(cell, overflow="fold")
+        for row in body:
+            table.add_row(*row)
         console = Console(width=self._width, force_terminal=True, color_system="standard")
         with console.capture() as captured:
             console.print(table)
-        shown = captured.get()
-        # Rich cuts off a word that is too long for its column, and drops HTML.
-        is_whole = "…" not in shown and not any(cell.type == "html_inline" for cell in cells)
-        return shown if is_whole and table.parsed[0].type == "table_open" else rows + "\n"
+        return captured.get()
 
     def _line_start(self) -> str:
         block = _BLOCK.match(self._held)
         if self._fence or not block:
             return ""
         start, self._held = block[0], self._held[block.end() :]
-        self._indent = re.sub(r"[^>\t]", " ", start)[: self._width // 2]
         if self._styled and block["heading"]:
-            start, self._indent, self._style = block["margin"], "", _HEADING
-        elif self._styled and block["item"] in ("- ", "* "):
-            start = block["margin"] + "• "
+            start, self._style = "", _HEADING
+        elif self._styled and start.endswith("* "):
+            start = f"{start[:-2]}• "
+        self._indent = re.sub(r"[^>\t]", " ", start)[: self._width // 2]
         self._column = cell_len(start.expandtabs())
         return start
 
@@ -128,11 +140,15 @@ class Renderer:
         spans: list[tuple[str, Style]] = []
         styles: list[Style | None] = []  # of the open spans. None for one whose markers stay.
         is_open = False
-        for token in _INLINE.parseInline(text)[0].children or ():
+        tokens = [t for t in _INLINE.parseInline(text)[0].children or () if t.nesting or t.content]
+        for at, token in enumerate(tokens):
             style = Style.combine([self._style, *filter(None, styles)])
             if token.nesting > 0:
-                # In 2*3*4 and in __init__, the markers are meant as they stand.
-                is_text = "_" in token.markup or (spans and spans[-1][0][-1:].isalnum())
+                first = next(each for each in islice(tokens, at, None) if not each.nesting)
+                is_text = "_" in token.markup or not (
+                    _BEFORE_EMPHASIS.fullmatch(spans[-1][0][-1:] if spans else "")
+                    and (first.type == "code_inline" or _EMPHASISED.match(first.content))
+                )
                 styles.append(None if is_text else _STYLES[token.tag])
                 spans += [(token.markup, style)] if is_text else []
             elif token.nesting < 0:

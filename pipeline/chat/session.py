@@ -44,12 +44,15 @@ class Session:
                 f"it, for up to {self._options['max_new_tokens']:,} tokens (--max-new-tokens)."
             )
         self._check(self._given_options, self._chat.system)
+        self._note_missing_switch()
 
     def set(self, setting: str) -> None:
         """Without one, lists those that are set."""
         options = changed_options(self._given_options, setting) if setting else self._given_options
         self._check(options, self._chat.system)
         self._given_options = options
+        if "think" in setting:
+            self._note_missing_switch()
         shown = {name: options.get(name) for name in (*NUMBERS, "stop")}
         if switch := options.get("template_args"):
             shown["think"] = "on" if switch["enable_thinking"] else "off"
@@ -69,10 +72,14 @@ class Session:
         self._display.note("The system prompt is set." if system else "The system prompt is gone.")
 
     def undo(self) -> None:
-        if not self._chat.history:
+        if self._is_unanswered:  # the question never joined the chat
+            what, chat = "message", self._chat
+        elif self._chat.history:
+            what = "file" if self._chat.awaits_reply else "message and its reply"
+            chat = self._chat.undone()
+        else:
             raise InvalidInput("There is nothing to undo.")
-        what = "file" if self._chat.awaits_reply else "message and its reply"
-        self._go_on_from(self._chat.undone())
+        self._go_on_from(chat)
         self._display.note(f"Took back the last {what}.")
 
     def ask(self, *texts: str) -> None:
@@ -155,6 +162,11 @@ class Session:
         self._llm.close()
 
     @property
+    def _is_unanswered(self) -> bool:
+        asked = self._last_asked
+        return asked is not None and not any(asked.history[-1] is m for m in self._chat.history)
+
+    @property
     def _options(self) -> dict[str, Any]:
         usual = {} if self._llm.has_chat_template else {"max_new_tokens": BASE_MODEL_REPLY}
         return usual | self._given_options
@@ -162,7 +174,9 @@ class Session:
     def _check(self, options: dict[str, Any], system: tuple[Message, ...]) -> None:
         """What the model cannot take is refused now, before anyone types."""
         self._llm.stream(self._prompt(Conversation(system).with_texts(".")), **options).close()
-        if "template_args" in options and not self._has_thinking_switch():
+
+    def _note_missing_switch(self) -> None:
+        if "template_args" in self._given_options and not self._has_thinking_switch():
             self._display.note(
                 "This model has no thinking switch: --think and --no-think do nothing."
             )

@@ -35,7 +35,9 @@ HELP = f"""\
 Ctrl-C stops a reply. // starts a message with a slash.
 For several lines, put {QUOTE} before and after them, or press Alt-Enter."""
 
-_COMMAND = re.compile(rf"(/[a-zA-Z]+|/\?)(?:[ \t]+(.*|(?:\w+ +)?{QUOTE}(?s:.*)))?")
+_COMMAND = re.compile(
+    r"(/[a-zA-Z]+|/\?)(?:[ \t]+((?:(?<=/system )|(?<=/set ))(?s:.*)|.*))?"
+)  # these two take several lines
 _FAREWELLS = ("/exit", "/bye", "/quit")
 
 
@@ -53,7 +55,7 @@ class Terminal:
         }
         self._text_commands: dict[str, Callable[[str], None]] = {
             "/model": self._change_model,
-            "/system": lambda text: session.set_system(unquoted(text) or text),
+            "/system": self._set_system,
             "/set": self._set,
         }
         self._path_commands: dict[str, Callable[[Path], None]] = {
@@ -111,30 +113,35 @@ class Terminal:
         else:
             self._commands[name]()
 
+    def _set_system(self, text: str) -> None:
+        quoted = unquoted(text)
+        self._session.set_system(text if quoted is None else quoted or "default")
+
     def _set(self, setting: str) -> None:
         name, _, text = setting.partition(" ")
         if name == "system":  # as in Ollama
-            self._text_commands["/system"](text)
+            self._set_system(text)
         else:
             self._session.set(setting)
 
     def _change_model(self, name: str) -> None:
         cache = DiskCache(self._args.cache_dir)
         if not name:
-            names = [model.name for model in cache.models() if model.is_runnable]
-            self._display.note("\n".join([f"This is {self._args.model}. On this disk:", *names]))
+            names = [model.name for model in cache.models()]
+            self._display.note("\n".join(["On this disk:", *names]))
             return
         stored = cache.find_model(name)
         source = (stored.source, stored.weights) if stored else (_as_typed(name), None)
         args = for_another_model(self._args, *source)
         self._session.close()  # first, as the memory may not hold both
+        self._session.cancel.set()  # so that the first Ctrl-C stops a download
         try:
             self._session.use(open_pipeline(args))
             self._args = args
-        except PipelineError, KeyboardInterrupt:
+        except (PipelineError, MemoryError, OSError, KeyboardInterrupt) as error:
+            self._display.note(f"Error: {error}" if str(error) else f"{name} was not loaded.")
             self._session.close()
             self._session.use(open_pipeline(self._args))
-            raise
 
     def _attempt(self, action: Callable[[], None]) -> None:
         """Whatever goes wrong with one line, the chat goes on."""

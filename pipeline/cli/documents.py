@@ -35,6 +35,8 @@ def as_messages(path: str) -> list[str]:
     """Each file under its name, so that a question can refer to it. ``path`` may be a pattern."""
     if path == STANDARD_INPUT:
         return [read_document(path)]
+    if not (path := os.path.expanduser(path)):  # noqa: PTH111 (Path's can raise)
+        raise InvalidInput("The path is empty. Name a file.")
     if not Path(path).is_dir() and (os.path.lexists(path) or glob.escape(path) == path):
         return [f"File {Path(path).name}:\n\n{read_document(path)}"]
     files = sorted(islice(filter(Path.is_file, _matches(Path(path).absolute())), MAX_FILES + 1))
@@ -92,10 +94,11 @@ def is_input_redirected() -> bool:
 
 
 def _matches(path: Path) -> Iterator[Path]:
-    """Of a pattern, or within a folder. Hidden ones are left out."""
+    """Of a pattern, or within a folder. Hidden ones are left out, unless it names them."""
     folder = next(each for each in (path, *path.parents) if os.path.isdir(each))  # noqa: PTH112
-    found = folder.glob("**/*" if folder == path else str(path.relative_to(folder)))
-    return (each for each in found if "/." not in f"/{each.relative_to(folder).as_posix()}")
+    pattern = "**/*" if folder == path else path.relative_to(folder).as_posix()
+    found, names_hidden = folder.glob(pattern), "/." in f"/{pattern}"
+    return (f for f in found if names_hidden or "/." not in f"/{f.relative_to(folder).as_posix()}")
 
 
 def _readable(paths: list[Path]) -> Iterator[str]:
@@ -134,13 +137,14 @@ def _pdf_text(path: str) -> str:
 
 
 def _docx_text(path: str) -> str:
-    import mammoth
+    from docx2python import docx2python
 
     file = io.BytesIO(_read_bytes(path, MAX_DOCUMENT_BYTES))
     parts = zipfile.ZipFile(file).infolist()
     if sum(part.file_size for part in parts if part.filename.endswith(".xml")) > _MOST_XML_BYTES:
         raise TooLong(path, _MOST_XML_BYTES, "bytes of text and markup")
-    return mammoth.extract_raw_text(file).value
+    with docx2python(file, duplicate_merged_cells=False) as document:
+        return document.text.strip()
 
 
 def _read_bytes(path: str, limit: int) -> bytes:

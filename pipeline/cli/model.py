@@ -99,7 +99,8 @@ def for_another_model(
 ) -> argparse.Namespace:
     """Without the options that were chosen for the first one."""
     own = {"model": model, "weights": weights, "max_context": None, "extend_context": False}
-    return argparse.Namespace(**vars(args) | own | {"draft": args.draft and None})
+    draft = False if args.draft is False else None
+    return argparse.Namespace(**vars(args) | own | {"draft": draft})
 
 
 def _key_and_value(text: str) -> tuple[str, str]:

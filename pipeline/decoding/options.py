@@ -99,6 +99,12 @@ class Options:
             object.__setattr__(self, field.name, checked)
         if self.tool_choice not in ("auto", "none") and not self.tools:
             raise InvalidInput("tool_choice asks for a call, but there are no tools. Pass tools.")
+        is_held = self.json_schema is not None or self.tool_choice not in ("auto", "none")
+        if self.continue_final_message and is_held:
+            raise InvalidInput(
+                "A schema or a required call cannot begin within a message. Leave out "
+                "continue_final_message."
+            )
         if self.stop and self.json_schema is not None:
             raise InvalidInput("stop could cut the JSON short. Use either stop or json_schema.")
 

@@ -80,7 +80,9 @@ class Requests:
             tools = ToolUse.of(offered, form, options.tool_choice, options.parallel_tool_calls)
         thinking = Thinking.OVER
         if options.continue_final_message:
-            thinking = Thinking.within(normalise(prompt[-1:], self._source)[0]["content"])
+            thinking = Thinking.within(
+                normalise(prompt[-1:], self._source)[0]["content"], self._markup
+            )
         elif chat:
             thinking = Thinking.after(b"".join(map(tokenizer.spell, ids[-_PROMPT_END:])))
         grammar, constraints = None, Constraints.of(options.json_schema, tools, self._markup)

@@ -43,7 +43,7 @@ class Sequence:
         # The last token of a reply never goes through the model, so it needs no slot.
         self._end = max_context + 1
         if options.max_new_tokens is not None:
-            # With none, it ends where the first would be picked.
+            # A reply of no tokens ends where its first would be picked.
             self._end = min(self._end, len(request.prompt_ids) + max(options.max_new_tokens, 1))
         self.prompt_scores = None
         if options.prompt_logprobs is not None:

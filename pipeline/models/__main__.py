@@ -17,7 +17,7 @@ def main() -> None:
         freed, kept = cache.remove_model(args.remove)
         print(printable(" ".join([f"Freed {size(freed)}.", *kept])))
         return
-    rows = cache.model_rows()
+    rows = [holding.described() for holding in cache.holdings()]
     if args.json:
         recommended = [{"name": name} | asdict(each) for name, each in RECOMMENDED.items()]
         print(json.dumps({"on_disk": rows, "recommended": recommended}, indent=2))

@@ -39,8 +39,8 @@ def create_app(models: Models, jobs: Jobs, settings: Settings) -> FastAPI:
     async def answer_or_unload(protocol: ollama.Ollama) -> Response:
         if not protocol.unloads:
             return answer(protocol)
-        protocol.model_name = models.card(protocol.generation.model).name
-        await models.unload(protocol.generation.model)
+        await models.unload(card := await models.card(protocol.generation.model))
+        protocol.model_name = card.name
         return json_response(protocol.whole([]))
 
     @app.post("/v1/chat/completions", responses=_EVENTS)
@@ -70,7 +70,7 @@ def create_app(models: Models, jobs: Jobs, settings: Settings) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Object:
-        return _described(models.card(name))
+        return _described(await models.card(name))
 
     @app.post("/api/chat", responses=_LINES)
     async def answer_ollama_chat(request: ollama.OllamaChatRequest) -> Response:
@@ -90,7 +90,7 @@ def create_app(models: Models, jobs: Jobs, settings: Settings) -> FastAPI:
 
     @app.post("/api/show")
     async def show_model(request: ollama.ShowRequest) -> Object:
-        return ollama.shown(models.card(request.model or request.name))
+        return ollama.shown(await models.card(request.model or request.name))
 
     @app.get("/api/version")
     async def report_version() -> Object:

@@ -53,7 +53,9 @@ class Exchange(Response):
     async def _run(self, job: Job) -> None:
         """Tokenises beside the running replies, so that a bad request is refused without a wait."""
         try:
-            async with self._models.using(self._generation.model) as loaded:
+            async with self._models.using(
+                self._generation.model, lambda: job.outcome is None
+            ) as loaded:
                 self._protocol.model_name = loaded.card.name
                 job.start(await asyncio.to_thread(self._open_streams, loaded.llm))
                 await job.result()

@@ -7,14 +7,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
-from pipeline import PipelineError, StaticLLMPipeline
-from pipeline.api import DiskCache, StoredModel, plain_name
+from pipeline import PipelineError, StaticLLMPipeline, UnsupportedModel
+from pipeline.api import DiskCache, StoredModel
 from pipeline.cli.tables import size
 from pipeline.serve.failures import Failure
 
 logger = logging.getLogger(__name__)
 
 MAX_LOADED = 3
+_POLL_SECONDS = 0.05
 _SHARE_FOR_WEIGHTS = 0.75  # of the budget, if there are several models. The rest is for KV caches.
 _SHARE_FOR_CACHES = 0.8  # of what the weights leave
 
@@ -42,18 +43,18 @@ class Loaded:
 
 
 class Models:
-    """A model stays until another needs its memory. Once it has started, for the event loop."""
+    """A model stays until another needs its memory. Its coroutines share one event loop."""
 
     def __init__(self, open_model: Opener, cache: DiskCache, budget: int, given_name: str) -> None:
         self._open, self._cache, self._budget = open_model, cache, budget
         llm = open_model(None)
         self.device = llm.device
         self.starting = _as_loaded(Card(llm.name, 0, time.time(), "", None), llm)
-        stored = cache.find_model(given_name)
-        self._its_names = {*map(plain_name, (llm.name, stored.name if stored else llm.name))}
+        self._given_name, self._given = given_name, cache.find_model(given_name)
         self._loaded = {llm.name: Loaded(self.starting, llm)}  # least recently used first
-        self._changing, self._released = asyncio.Lock(), asyncio.Event()
+        self._changing = asyncio.Lock()
         self._leaving: list[Loaded] = []
+        self._unsupported: set[str] = set()
         self._share_memory()
 
     @property
@@ -62,56 +63,64 @@ class Models:
 
     async def cards(self) -> list[Card]:
         """The starting model's is the first."""
-        stored = await asyncio.to_thread(self._cache.models)
-        others = (m for m in stored if m.is_runnable and plain_name(m.name) not in self._its_names)
-        return [self.starting, *map(self._card_of, others)]
+        stored = filter(self._is_offered, await asyncio.to_thread(self._cache.models))
+        return [self.starting, *map(self._card_of, stored)]
 
-    def card(self, name: str | None) -> Card:
-        return self._card_of(self._find(name))
+    async def card(self, name: str | None) -> Card:
+        return (await self._find(name))[0]
 
     @asynccontextmanager
-    async def using(self, name: str | None) -> AsyncIterator[Loaded]:
-        stored = self._find(name)
-        key = stored.name if stored else self.starting.name
-        if (loaded := self._loaded.get(key)) is None or loaded in self._leaving:
+    async def using(self, name: str | None, is_wanted: Callable[[], bool]) -> AsyncIterator[Loaded]:
+        """Nothing more is loaded or unloaded for a request once ``is_wanted()`` is false."""
+        loaded = self._loaded.get((await self.card(name)).name)
+        if loaded is None or loaded in self._leaving:
             async with self._changing:
-                loaded = self._loaded.get(key) or await self._load(stored)
-        self._loaded[key] = self._loaded.pop(key)
+                card, stored = await self._find(name)
+                loaded = self._loaded.get(card.name) or await self._load(card, stored, is_wanted)
+        self._loaded[loaded.card.name] = self._loaded.pop(loaded.card.name)
         loaded.users += 1
         try:
             yield loaded
         finally:
             loaded.users -= 1
-            self._released.set()
 
-    async def unload(self, name: str | None) -> None:
+    async def unload(self, card: Card) -> None:
         async with self._changing:
-            if loaded := self._loaded.get(self.card(name).name):
-                await self._drop([loaded])
+            if loaded := self._loaded.get(card.name):
+                await self._drop([loaded], lambda: True)
                 await asyncio.to_thread(self._share_memory)
 
     def close(self) -> None:
         for each in self._loaded.values():
             each.llm.close()
 
-    def _find(self, name: str | None) -> StoredModel | None:
-        """None for the starting model, which any name means that is not listed."""
-        if not name or plain_name(name) in self._its_names:
-            return None
-        found = self._cache.find_model(name)
-        is_other = found and found.is_runnable and plain_name(found.name) not in self._its_names
-        return found if is_other else None
+    async def _find(self, name: str | None) -> tuple[Card, StoredModel | None]:
+        """A name that is not listed means the starting model."""
+        if name in self._loaded:
+            return self._loaded[name].card, None
+        if name and name != self.starting.name:
+            stored = await asyncio.to_thread(self._cache.find_model, name)
+            if stored and self._is_offered(stored):
+                return self._card_of(stored), stored
+        return self.starting, None
 
-    def _card_of(self, stored: StoredModel | None) -> Card:
-        if stored is None:
-            return self.starting
+    def _is_offered(self, stored: StoredModel) -> bool:
+        """An export would take minutes, and more memory than the budget may have."""
+        was_given = stored.name.partition(":")[0].lower() in self._given_name.lower()
+        is_starting = (was_given and stored.label == self.starting.name) or (
+            self._given and stored.name == self._given.name
+        )
+        return not (stored.needs_export or is_starting or stored.name == self.starting.name)
+
+    def _card_of(self, stored: StoredModel) -> Card:
         if loaded := self._loaded.get(stored.name):
             return loaded.card
         family, length = map(stored.config.get, ("model_type", "max_position_embeddings"))
         return Card(stored.name, stored.size, stored.modified, str(family or "unknown"), length)
 
-    async def _load(self, stored: StoredModel | None) -> Loaded:
-        card = self._card_of(stored)
+    async def _load(
+        self, card: Card, stored: StoredModel | None, is_wanted: Callable[[], bool]
+    ) -> Loaded:
         needed = _memory_for(stored.running_bytes if stored else card.size)
         if stored and needed > self._budget:
             message = (
@@ -119,32 +128,37 @@ class Models:
                 f"{size(self._budget)}. Choose a smaller model, or raise --memory-mb."
             )
             raise Failure(400, message, "model_too_large", "model")
-        staying = sorted(self._loaded.values(), key=lambda each: each.users > 0)
-        leaving = []
+        if card.name in self._unsupported:
+            raise _unavailable(card, 400)
+        staying, leaving = sorted(self._loaded.values(), key=lambda each: each.users > 0), []
         while staying and (
             len(staying) >= MAX_LOADED
             or needed + _memory_of(staying) > _SHARE_FOR_WEIGHTS * self._budget
         ):
             leaving.append(staying.pop(0))
-        await self._drop(leaving)
+        await self._drop(leaving, is_wanted)
         logger.info("Loading %s...", card.name)
         await asyncio.to_thread(self._share_memory, needed)
         try:
             llm = await asyncio.to_thread(self._open, stored)
             loaded = self._loaded[card.name] = Loaded(_as_loaded(card, llm), llm)
         except PipelineError as error:
-            raise Failure(400, str(error), "model_unavailable", "model") from error
+            logger.info("%s", error)  # it may name paths, which are not for clients
+            if isinstance(error, UnsupportedModel):
+                self._unsupported.add(card.name)
+            raise _unavailable(card, 400 if card.name in self._unsupported else 503) from error
         finally:
             await asyncio.to_thread(self._share_memory)
         return loaded
 
-    async def _drop(self, leaving: list[Loaded]) -> None:
+    async def _drop(self, leaving: list[Loaded], is_wanted: Callable[[], bool]) -> None:
         """They finish the requests that they have, and take no new ones."""
         self._leaving = leaving
         try:
-            while any(each.users for each in leaving):
-                self._released.clear()
-                await self._released.wait()
+            while is_wanted() and any(each.users for each in leaving):
+                await asyncio.sleep(_POLL_SECONDS)
+            if not is_wanted():
+                raise Failure(499, "The request has ended.", "ended")
             for each in leaving:
                 logger.info("Unloading %s.", each.card.name)
                 del self._loaded[each.card.name]
@@ -158,6 +172,11 @@ class Models:
         for each in loaded:
             with suppress(PipelineError):  # it has been closed
                 each.llm.limit_caches(max(0, int(spare / (len(loaded) + bool(coming)))))
+
+
+def _unavailable(card: Card, status: int) -> Failure:
+    message = f"{card.name} cannot be loaded. The server's log says why."
+    return Failure(status, message, "model_unavailable", "model")
 
 
 def _as_loaded(card: Card, llm: StaticLLMPipeline) -> Card:

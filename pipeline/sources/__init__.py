@@ -16,11 +16,12 @@ from pipeline.sources.gguf import ollama
 from pipeline.sources.recommended import spelled_out
 from pipeline.store import Store
 
-__all__ = ["WEIGHT_FORMATS", "ModelFiles", "find_export", "obtain"]
+__all__ = ["FROM_GGUF", "WEIGHT_FORMATS", "ModelFiles", "find_export", "obtain"]
 
 log = logging.getLogger(__name__)
 
 WEIGHT_FORMATS = ("int4", "int8", "fp16")
+FROM_GGUF = ", from GGUF"  # ends the label of a conversion
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _from_gguf(name: str, file: Path, wanted: _Wanted) -> ModelFiles:
     here = Path(__file__).parent
     code = [*here.glob("gguf/*.py"), *here.parent.glob("ir/*.py"), here / "tokenizer_file.py"]
     key = [list(map(store.content_hash, parts)), settings, store.code_hash(code)]
-    folder = store.fetch("conversions", key, build, label=f"{name}, from GGUF")
+    folder = store.fetch("conversions", key, build, label=name + FROM_GGUF)
     return _describe(name, folder, just_exported=bool(made))
 
 

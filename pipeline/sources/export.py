@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -143,9 +144,12 @@ def _write_record(checkpoint: Checkpoint, output: Path) -> None:
     (output / _RECORD).write_text(json.dumps(asdict(checkpoint)), encoding="utf-8")
 
 
-def by_origin(store: Store) -> dict[str, Path]:
-    """The export of each model that was used last."""
-    return {checkpoint.origin: folder for checkpoint, folder in _records(store)}
+def by_origin(store: Store) -> dict[str, list[Path]]:
+    """The exports of each Hub id or folder, least recently used first."""
+    found = defaultdict(list)
+    for checkpoint, folder in _records(store):
+        found[checkpoint.origin].append(folder)
+    return dict(found)
 
 
 def _checkpoints(origin: str, store: Store) -> Iterator[Checkpoint]:

@@ -86,16 +86,30 @@ def downloads() -> Iterator[tuple[str, Path]]:
             yield hub_id, folder
 
 
-def remove(weights: Iterable[Path]) -> None:
-    """Of a download. Its small files stay, so that other tools find their cache in order."""
+def remove(weights: Iterable[Path]) -> int:
+    """Of a download, whose small files stay. Returns the bytes that are freed.
+
+    A file is a link to its repository's blob, which may link to one that repositories share.
+    """
+    cache, freed = _cache_folder(), 0
     try:
         for file in weights:
-            content = file.resolve()
+            content, size = file.resolve(), file.stat().st_size
+            blob = file.parent / file.readlink() if file.is_symlink() else file
             file.unlink()
-            if content.is_relative_to(_cache_folder().resolve()):  # the file was a link to it
+            users = [link for link in cache.glob("*/snapshots/**/*") if link.resolve() == content]
+            if not users and content.is_relative_to(cache.resolve()):
+                blob.unlink(missing_ok=True)
                 content.unlink(missing_ok=True)
+                freed += size
     except OSError as error:
         raise StorageError(f"Cannot remove {error.filename} ({error.strerror}).") from error
+    return freed
+
+
+def url_of(hub_id: str) -> str:
+    """Unlike the id, it cannot be taken for a folder."""
+    return f"https://huggingface.co/{hub_id}" if "/" in hub_id else hub_id
 
 
 def download_gguf(address: Address) -> Path:

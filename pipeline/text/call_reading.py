@@ -39,6 +39,11 @@ class CallScanner:
     def source(self) -> str:
         return "".join(self._pieces)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has ended with its own bracket."""
+        return self.ended and not self._starts
+
     def scan(self, text: str) -> int:
         """How many characters of ``text`` belong to the call."""
         window, first, done = self._tail + text, self._length - len(self._tail), 0
@@ -123,7 +128,7 @@ def _pairs(body: str, form: ArgumentList, parameters: Keywords) -> dict[str, str
         if form.bare_text:
             pairs[key] = _typed(value.removeprefix("\n").removesuffix("\n"), key, parameters)
         else:
-            pairs[key] = _literal(value)
+            pairs[key] = _as_json_text(value)
     return pairs
 
 
@@ -147,7 +152,7 @@ def _typed(text: str, key: str, parameters: Keywords) -> str:
     ] or [{}]
     others = [branch for branch in branches if branch.get("type") != "null"]
     with suppress(ValueError):
-        value = _loads(literal := _literal(text))
+        value = _loads(literal := _as_json_text(text))
         if isinstance(value, str):  # a grammar has it quoted if it cannot be bare
             is_meant = not all(map(is_text, others))
         else:
@@ -158,7 +163,7 @@ def _typed(text: str, key: str, parameters: Keywords) -> str:
     return as_json(text)
 
 
-def _literal(text: str) -> str:
+def _as_json_text(text: str) -> str:
     """From JSON or Python to JSON."""
     with suppress(ValueError):
         _loads(text)

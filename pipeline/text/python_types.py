@@ -29,6 +29,8 @@ def schema_of(described: Any) -> dict[str, Any]:
 
 
 def tool_of(function: Callable[..., Any]) -> dict[str, Any]:
+    if not hasattr(function, "__name__"):
+        raise InvalidInput(f"A tool needs a name, and this {_name(function)} has no __name__.")
     description = inspect.cleandoc(function.__doc__ or "") or None
     return {"name": _name(function), "description": description, "parameters": schema_of(function)}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby, takewhile
@@ -36,7 +37,7 @@ def fitted(chat: Chat, render: Callable[[Chat], str], form: ToolFormat) -> Chat:
         lost = next((where for tag, where in tags.items() if tag not in shown), None)
         return InvalidInput(f"The model's chat template leaves out {lost}.") if lost else None
 
-    if (original_problem := problem(trial)) is None:
+    if problem(trial) is None:
         return chat
     as_text = partial(with_calls_as_text, form=form)
     # Together, these leave only turns of the user and the assistant, by turns.
@@ -50,13 +51,20 @@ def fitted(chat: Chat, render: Callable[[Chat], str], form: ToolFormat) -> Chat:
         _with_system_in_first_turn,
         _with_user_first,
         _with_runs_joined,
+        # These two matter only where calls need not become text.
+        _with_text_before_calls,
+        _with_one_call_a_turn,
     ]
-    if problem(accepted := _repaired(trial, repairs)):
-        raise original_problem
+    if remaining := problem(accepted := _repaired(trial, repairs)):
+        raise remaining
     # Those that change most are the first to be done without.
-    drastic = [_with_system_in_first_turn, as_text, with_results_from_user]
-    for repair in drastic + [each for each in repairs[::-1] if each not in drastic]:
-        others = [each for each in repairs if each is not repair]
+    drastic: list[list[Repair]] = [
+        [as_text, with_results_from_user],
+        [_with_system_in_first_turn],
+        [as_text],
+    ]
+    for spared in drastic + [[each] for each in [with_results_from_user, *repairs[::-1]]]:
+        others = [each for each in repairs if each not in spared]
         if (repaired := _repaired(trial, others)) == accepted or not problem(repaired):
             repairs, accepted = others, repaired
     return _repaired(chat, repairs)
@@ -102,6 +110,37 @@ def _with_short_call_ids(chat: Chat) -> Chat:
         return shortened(message, "tool_call_id") if message["role"] == "tool" else message
 
     return list(map(changed, chat))
+
+
+def _with_text_before_calls(chat: Chat) -> Chat:
+    changed: Chat = []
+    for message in chat:
+        if "tool_calls" in message and message["content"]:
+            changed.append({"role": "assistant", "content": message["content"]})
+            message = message | {"content": ""}
+        changed.append(message)
+    return changed
+
+
+def _with_one_call_a_turn(chat: Chat) -> Chat:
+    """Each is followed by its result: the one with its id, or else the next."""
+    changed: Chat = []
+    rest = deque(chat)
+    while rest:
+        message, results = rest.popleft(), []
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            changed.append(message)
+            continue
+        while rest and rest[0]["role"] == "tool":
+            results.append(rest.popleft())
+        places = {str(call.get("id")): at for at, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), 0))
+        for at, call in enumerate(calls):
+            turn = {"role": "assistant", "content": ""} if at else message
+            changed += [turn | {"tool_calls": [call]}, *results[at : at + 1]]
+        changed += results[len(calls) :]
+    return changed
 
 
 def _without_empty_replies(chat: Chat) -> Chat:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from pipeline.errors import InvalidInput
 from pipeline.text.schema import Node, Schema, branches_of, is_text, rule_of
+from pipeline.text.schema_keywords import listed_values
 from pipeline.text.thinking import Markup, Thinking
 from pipeline.text.tool_formats import ArgumentList
 from pipeline.text.tools import ToolUse
@@ -125,7 +126,7 @@ def _bare_values(rule: str, node: Node, schema: Schema, after: str, rules: Rules
     choices = ['"null"'] if texts != branches else []
     for branch in texts:
         length = f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/"
-        words = [branch["const"]] if "const" in branch else branch.get("enum")
+        words = listed_values(branch)
         listed = (
             f"({' | '.join(json.dumps(w, ensure_ascii=False) for w in words)})" if words else ""
         )

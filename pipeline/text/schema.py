@@ -14,6 +14,7 @@ from pipeline.text.schema_keywords import (
     IS_SET,
     Keywords,
     Unenforceable,
+    listed_values,
     own_rules,
     string_rules,
     with_plain_properties,
@@ -33,6 +34,7 @@ _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _NOTES = {"title", "description"}
 _MOST_BRANCHES = 1000
+_OF_STRINGS = {"minLength", "maxLength", "pattern", "format"}
 _SCHEMA_MAPS = ("properties", "patternProperties")
 # With these, or a combiner beside another keyword, llguidance multiplies schemas or regexes.
 _INTERSECTING = {"allOf", "oneOf", "pattern", "patternProperties", "multipleOf"}
@@ -94,8 +96,11 @@ def branches_of(node: Any, root: Keywords) -> list[Keywords]:
                     found.append(own)
             case {"anyOf": list(inner), **rest} | {"oneOf": list(inner), **rest} if not rest:
                 unread += inner
-            case {"type": list(types), **rest} if rest.keys() <= {"minLength", "maxLength"}:
-                unread += [{"type": t} | (rest if t == "string" else {}) for t in types]
+            case {"type": list(types), **rest}:
+                others = {key: value for key, value in rest.items() if key not in _OF_STRINGS}
+                unread += [{"type": t} | (rest if t == "string" else others) for t in types]
+            case {"allOf": [only], **rest} if not rest:
+                unread.append(only)
             case _ if each is not False:
                 found.append(own)
     return [{}]
@@ -103,7 +108,7 @@ def branches_of(node: Any, root: Keywords) -> list[Keywords]:
 
 def is_text(branch: Keywords) -> bool:
     """Whether it takes only strings, and limits no more than their length or lists them."""
-    words = [branch["const"]] if "const" in branch else branch.get("enum")
+    words = listed_values(branch)
     are_strings = isinstance(words, list) and bool(words) and all(isinstance(w, str) for w in words)
     return (
         branch.get("type", "string" if are_strings else None) == "string"

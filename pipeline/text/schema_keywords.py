@@ -112,7 +112,7 @@ def with_plain_properties(schema: Keywords, names: Any) -> Keywords:
         rules.append(
             {"pattern": rf"^[\s\S]{{{own.get('minLength', 0)},{own.get('maxLength', '')}}}$"}
         )
-    listed = [own["const"]] if "const" in own else own.get("enum")
+    listed = listed_values(own)
     value, known = schema.get("additionalProperties", True), schema.get("properties", {})
     closed, can_close = schema | {"additionalProperties": False}, "patternProperties" not in schema
     match listed, rules, known:
@@ -144,6 +144,10 @@ def string_rules(schema: Keywords) -> list[Keywords]:
     elif format_name == "ipvanyaddress":
         rules.append({"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})
     return rules if pattern is None else rules + _without_look_ahead(pattern, format_name)
+
+
+def listed_values(schema: Keywords) -> Any:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
 def is_number(value: Any) -> TypeGuard[float]:

@@ -29,9 +29,10 @@ class Thinking(Enum):
         return cls.OVER if prompt_end.endswith(CLOSE.encode()) else cls.POSSIBLE
 
     @classmethod
-    def within(cls, begun: str) -> Thinking:
+    def within(cls, begun: str, markup: Markup) -> Thinking:
         """For a reply that goes on from its beginning."""
-        return cls.OPEN if opens_with(begun, OPEN) and CLOSE not in begun else cls.OVER
+        is_open = markup.open == OPEN and opens_with(begun, OPEN) and CLOSE not in begun
+        return cls.OPEN if is_open else cls.OVER
 
 
 class ThinkingSplitter:
@@ -79,7 +80,7 @@ class ChannelSplitter:
 
     def __init__(self, state: Thinking) -> None:
         self._in_header, self._is_thought = state is Thinking.POSSIBLE, state is Thinking.OPEN
-        self._held = ""
+        self._held = self._gap = ""
 
     def push(self, text: str) -> tuple[str, str]:
         """A call becomes a part of the answer, with its header in one spelling."""
@@ -91,10 +92,12 @@ class ChannelSplitter:
                 if not found and _may_be_header(header):
                     return reasoning, answer
                 header, self._held = (header, rest) if found else ("", header)
-                recipient = re.search(r"to=functions\.([^\s<]+)", header)
+                recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", header)
                 self._in_header, self._is_thought = False, not recipient and "analysis" in header
                 if recipient:
                     answer += GPT_OSS.opener + recipient[1] + GPT_OSS.call.after_name
+                elif not self._is_thought:
+                    answer, self._gap = answer + self._gap, "\n\n"
             body, self._held, self._in_header = split_at(self._held, _END)
             reasoning += body if self._is_thought else ""
             answer += "" if self._is_thought else body

@@ -99,6 +99,10 @@ class CallSplitter:
             self._calls.append(ToolCall(_new_id(self._format), *call))
             self._markup.clear()
             self._read, self._called, self.stopped = self._block, True, not self._tools.parallel
+        elif self._called and self._scanner.is_closed:  # those after it in the list may be good
+            self._texts.append(self._scanner.source)
+            self._markup.clear()
+            self._read = self._block
         else:
             self._give_up()
         return True

@@ -1,6 +1,6 @@
 """The parts that set our API alone against the server, and against a busy thread beside it."""
 
-import json
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ from llm_bench.timing import Request, speeds
 _SERVER_OPTIONS = ("model", "device", "cache_dir")
 _REPLY_TOKENS = 24
 _PAIRS = 4  # a round
+_HAS_TEXT = re.compile(r'"(content|text|delta)":"[^"]')
+_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/api/chat")
 
 
 def busy_thread(bench: Bench) -> None:
@@ -63,14 +65,19 @@ def server(bench: Bench) -> None:
         serving(spec, "--no-speculate") as (served, client),
     ):
         for index in _pairs(bench):
-            messages = [opening("server", index), user(questions[index % len(questions)])]
-            reply = api.generate(Request(messages, new_tokens, continues=True))
-            direct = speeds(reply, spec.weight_bytes)
-            body = {"messages": messages, "max_tokens": new_tokens}
-            through = _streamed(client, body)
-            served.settle()
-            if index >= 0:
-                _record(bench, "server", "through the server", through, direct)
+            for path in _PATHS:
+                messages = [
+                    opening(f"server {path}", index),
+                    user(questions[index % len(questions)]),
+                ]
+                reply = api.generate(Request(messages, new_tokens, continues=True))
+                direct = speeds(reply, spec.weight_bytes)
+                through = _streamed(
+                    client, path, _body(path, messages, new_tokens, bench), len(reply["token_ids"])
+                )
+                served.settle()
+                if index >= 0:
+                    _record(bench, "server", f"through {path}", through, direct)
 
 
 def _pairs(bench: Bench) -> range:
@@ -84,23 +91,32 @@ def _record(
     if "token_ms" in found and "token_ms" in alone:
         keys, ratio = ("first_token_ms", "token_ms"), found["token_ms"] / alone["token_ms"]
         bench.record(part, "the API alone", PLAIN, {key: alone[key] for key in keys})
-        bench.record(part, case, PLAIN, {key: found[key] for key in keys} | {"token_ratio": ratio})
+        added = {"token_ratio": ratio, "added_first_ms": found[keys[0]] - alone[keys[0]]}
+        bench.record(part, case, PLAIN, {key: found[key] for key in keys} | added)
 
 
-def _streamed(client: Any, body: dict[str, Any]) -> dict[str, float]:
-    body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    began, arrivals, tokens = time.perf_counter(), [], 0
-    with client.stream("POST", "/v1/chat/completions", json=body) as response:
+def _body(path: str, messages: list[Any], new_tokens: int, bench: Bench) -> dict[str, Any]:
+    greedy = {"temperature": 0}
+    match path:
+        case "/api/chat":
+            return {"messages": messages, "options": greedy | {"num_predict": new_tokens}}
+        case "/v1/responses":
+            return greedy | {"input": messages, "max_output_tokens": new_tokens}
+        case "/v1/completions":
+            return greedy | {"prompt": bench.prompts.encode(messages), "max_tokens": new_tokens}
+    return greedy | {"messages": messages, "max_tokens": new_tokens}
+
+
+def _streamed(client: Any, path: str, body: dict[str, Any], tokens: int) -> dict[str, float]:
+    """The reply is the API's, which had so many ``tokens``."""
+    began, arrivals = time.perf_counter(), list[float]()
+    with client.stream("POST", path, json=body | {"stream": True}) as response:
         if response.is_error:
             raise EngineFailed(f"The server answered {response.status_code}: {response.read()}")
         for line in response.iter_lines():
-            if line.startswith("data: {"):
-                now, chunk = time.perf_counter(), json.loads(line.removeprefix("data: "))
-                for choice in chunk["choices"]:
-                    if choice["delta"].get("content") or choice.get("finish_reason"):
-                        arrivals.append(now)
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
-    if tokens < 2:
+            if arrivals or _HAS_TEXT.search(line):
+                arrivals.append(time.perf_counter())
+    if tokens < 2 or not arrivals:
         return {}
     return {
         "first_token_ms": 1000 * (arrivals[0] - began),

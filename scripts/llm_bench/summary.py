@@ -21,6 +21,7 @@ _MEASURES = (
     ("startup", "start_seconds", "Start to first token, {}, s"),
     ("gap", "gap_ratio", "Longest gap over the median gap, {}"),
     ("server", "token_ratio", "Time per token {}, over the API alone"),
+    ("server", "added_first_ms", "Added to the first token {}, ms"),
     ("busy-thread", "token_ratio", "Time per token {}, over the API alone"),
 )
 

@@ -12,7 +12,7 @@ from pipeline.errors import InvalidInput
 from pipeline.text.tokenizer import MAX_CHARACTERS
 
 TEXT = "The café on the square isn’t open on Monday.\nA crème brûlée costs €5."
-WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+OFFICE = "http://schemas.openxmlformats.org"
 
 
 def write_pdf(path, *pages):
@@ -65,14 +65,22 @@ def test_a_pdf_and_a_scan(tmp_path, caplog):
             as_messages(str(tmp_path / name))
 
 
-def test_a_docx_with_a_table(tmp_path):
-    first, second = (f"<w:p><w:r><w:t>{line}</w:t></w:r></w:p>" for line in TEXT.splitlines())
-    body = f"<w:body>{first}<w:tbl><w:tr><w:tc>{second}</w:tc></w:tr></w:tbl></w:body>"
+def test_a_docx_with_a_line_break_and_a_table(tmp_path):
+    lines = "<w:br/>".join(f"<w:t>{line}</w:t>" for line in TEXT.splitlines())
+    table = "<w:tbl><w:tr><w:tc><w:p><w:r><w:t>A cell</w:t></w:r></w:p></w:tc></w:tr></w:tbl>"
+    body = f"<w:body><w:p><w:r>{lines}</w:r></w:p>{table}</w:body>"
+    kind = f"{OFFICE}/officeDocument/2006/relationships/officeDocument"
+    main = f'<Relationship Id="a" Type="{kind}" Target="word/document.xml"/>'
     with zipfile.ZipFile(tmp_path / "a.docx", "w") as file:
-        file.writestr("word/document.xml", f'<w:document xmlns:w="{WORD}">{body}</w:document>')
-    assert as_messages(str(tmp_path / "a.docx")) == [
-        "File a.docx:\n\n" + TEXT.replace("\n", "\n\n")
-    ]
+        file.writestr(
+            "_rels/.rels",
+            f'<Relationships xmlns="{OFFICE}/package/2006/relationships">{main}</Relationships>',
+        )
+        word = f"{OFFICE}/wordprocessingml/2006/main"
+        file.writestr(
+            "word/document.xml", f'<w:document xmlns:w="{word}" xmlns:r="r">{body}</w:document>'
+        )
+    assert as_messages(str(tmp_path / "a.docx")) == [f"File a.docx:\n\n{TEXT}\n\nA cell"]
 
 
 def test_a_folder_and_a_pattern(tmp_path, caplog, monkeypatch):

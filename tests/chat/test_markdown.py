@@ -12,7 +12,7 @@ REPLY = """\
 
 Some *prose*, with `code` and **bold words that run on**, is wrapped at words.
 
-- An item that is long enough to need a second line
+* An item that is long enough to need a second line
   1. and one within it
 > A quotation that is long enough to need a second line
 
@@ -67,6 +67,12 @@ def test_the_cut_into_tokens_does_not_show(styled):
         r"\(x\) &amp; <b>",
         "[a](http://b.test)",
         "**a",
+        "COUNT(*), SUM(*)",
+        "*.py,*.txt",
+        "(a+b)*(c+d)*(e+f)",
+        "    # code",
+        "1. ```sh\n   # code\n   ```",
+        "| a |\n|---|\n| b | c |",
         "| a <b> |",
     ],
 )

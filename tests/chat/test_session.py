@@ -60,3 +60,15 @@ def test_a_file_that_is_dropped_is_named(model, capsys):
     for _ in range(10):
         session.ask("Hello")
     assert capsys.readouterr().err.count("no longer sees notes.txt") == 1
+
+
+def test_undoing_a_question_that_was_stopped_keeps_the_turn_before(model, capsys):
+    session = Session(StaticLLMPipeline(model, "CPU"), Display(), {"max_new_tokens": 4}, None)
+    session.ask("Hello")
+    session.cancel.set()
+    with pytest.raises(Cancelled):
+        session.ask("Hello")
+    for turns in ("1 turn", "0 turns"):
+        session.undo()
+        session.show_stats()
+        assert turns in capsys.readouterr().err

@@ -86,3 +86,17 @@ def test_arguments_that_become_text_spell_no_marker(scripted):
     model, added = scripted(PLAIN), scripted(PLAIN).tokenizer.added_tokens
     ids = model.requests.encode([*chat("u1"), {"role": "assistant", "tool_calls": [call]}])
     assert (ids.count(added["</tool_call>"]), ids.count(added["</think>"])) == (1, 0)
+
+
+def test_a_system_prompt_or_text_beside_calls_does_not_cost_them_their_form(scripted):
+    calls = [CALL, CALL | {"id": "call_2"}]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"r{n}"} for n in (2, 1)]
+    messages = [
+        *chat("s1 u1"),
+        {"role": "assistant", "content": "a1", "tool_calls": calls},
+        *results,
+    ]
+    text = scripted(TEMPLATES["system in the last turn, short ids"]).prompt_text(messages)
+    assert text.startswith("[user]s1\n\nu1a1[call]") and text.count("[result ") == 2
+    text = scripted(TEMPLATES["one call a turn, no markers"]).prompt_text(messages)
+    assert text == "[system]s1[user]u1[assistant]a1a=1;[tool]r1a=1;[tool]r2"

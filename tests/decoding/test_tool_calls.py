@@ -131,9 +131,11 @@ def test_how_many_calls_a_turn_may_hold(scripted, options, calls):
 @each_format
 @pytest.mark.parametrize("choice", ["required", {"name": "get_weather"}], ids=str)
 def test_any_model_makes_a_valid_call_when_one_is_required(scripted, form, choice):
-    names = set()
+    model, names = scripted(FORMATS[form]), set()
+    spellings = enumerate(model.tokenizer.token_bytes)  # a random model never ends that channel
+    no_thought = {token: -100 for token, text in spellings if b"analysis".startswith(text)}
     for noise in range(6):
-        reply = scripted(FORMATS[form]).babble(noise, tools=TOOLS, tool_choice=choice)
+        reply = model.babble(noise, tools=TOOLS, tool_choice=choice, logit_bias=no_thought)
         assert reply.finished and reply.calls and not reply.text
         for name, arguments in reply.calls:
             schema = WEATHER["function"]["parameters"] if name == "get_weather" else {"const": {}}
@@ -260,6 +262,7 @@ def test_mistrals_ids_have_nine_letters_and_digits(scripted):
         ({"type": "string"}, "42", "42"),
         ({"type": "string"}, '"a"\n\n</function>', '"a"\n\n</function>'),
         ({"type": "string", "pattern": "^[0-9]+$"}, "42", "42"),
+        ({"type": ["string", "null"], "pattern": "^[0-9]+$"}, "42", "42"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "integer"}, "42", 42),
         ({"type": "integer"}, "many", "many"),

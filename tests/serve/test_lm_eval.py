@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.serve.running import running
+from tests.support.models import SMOLLM, real_model
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -12,9 +13,8 @@ ENDINGS = [" Paris", " a lazy dog", " the forest, then the sea", " one two three
 BEGINNINGS = ["The capital of France is", "The fox jumps over", "It runs into", "Count:", "Hello"]
 
 
-def test_multiple_choice_scores_are_those_of_transformers(tiny, tmp_path, monkeypatch):
+def test_multiple_choice_scores_are_those_of_transformers(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     import datasets
     from lm_eval.tasks import TaskManager
 
@@ -38,7 +38,7 @@ def test_multiple_choice_scores_are_those_of_transformers(tiny, tmp_path, monkey
         answers = [each for row in found["samples"]["endings"] for each in row["filtered_resps"]]
         return json.dumps(found["results"]), *zip(*answers, strict=True)
 
-    model = tiny("llama")
+    model = real_model(SMOLLM, "fp16")
     theirs = evaluated("hf", pretrained=str(model.checkpoint), dtype="float32")
     with running(model.ir, tmp_path) as server:
         url = f"{server.url}/v1/completions"

@@ -79,7 +79,7 @@ def test_a_long_prefill_is_kept_alive(configured):
     body = {"messages": [{"role": "user", "content": "~" * 3000}], "max_tokens": 1}
     with configured.streaming(body) as response:
         lines = list(filter(None, response.iter_lines()))
-    assert list(takewhile(": keep-alive".__eq__, lines))
+    assert list(takewhile(": keep-alive".__eq__, lines[1:]))  # the first names the role
     assert lines[-1] == "data: [DONE]"
 
 

@@ -3,6 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from pipeline import StaticLLMPipeline
@@ -54,6 +55,9 @@ def test_each_name_gets_its_model(serve, tiny, llm):
 def test_with_room_for_one_a_model_waits_until_the_other_has_finished(serve, llm):
     with serve(600) as server, ThreadPoolExecutor() as pool:
         with server.busy() as lines:
+            with pytest.raises(httpx.ReadTimeout):  # one that has gone displaces nothing
+                server.http.post("/api/generate", json={"model": OTHER}, timeout=0.3)
+            assert server.post().json()["model"] == llm.name
             waiting = pool.submit(server.post, model=OTHER)
             server.wait_for_requests(2)
             assert all("error" not in next(lines) for _ in range(200))

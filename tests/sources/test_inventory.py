@@ -1,6 +1,7 @@
 """``static-llm models``, and short names."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -33,6 +34,9 @@ def test_each_model_has_one_row_and_can_be_removed(models, tiny, ir, get, store,
     for file in files:
         file.write_bytes(b"GGUF" * 250)
     downloaded(hub, "owner/tiny-GGUF", *files)
+    twin = downloaded(hub, "twin/tiny-GGUF") / "snapshots" / ("0" * 40) / files[0].name
+    twin.symlink_to(next(hub.glob("*owner--tiny*/blobs/*Q4*")))  # the Hub shares equal files
+    get(checkpoint := shutil.copytree(tiny("qwen3").checkpoint, tmp_path / "tiny"))
     blob = pulled(tmp_path / "ollama", "tiny", "latest", files[0])
     (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}', "utf-8")
     downloaded(
@@ -44,7 +48,15 @@ def test_each_model_has_one_row_and_can_be_removed(models, tiny, ir, get, store,
     def rows():
         return {row["name"]: row for row in json.loads(models("--json"))["on_disk"]}
 
-    names = [short, "owner/tiny-GGUF:Q4_K_M", "owner/tiny-GGUF:Q8_0", "tiny:latest", ir.name]
+    names = [
+        short,
+        "owner/tiny-GGUF:Q4_K_M",
+        "owner/tiny-GGUF:Q8_0",
+        "tiny:latest",
+        "twin/tiny-GGUF:Q4_K_M",
+        str(checkpoint),
+        ir.name,
+    ]
     assert list(rows()) == names
     assert rows()[short]["cache_bytes"] > 2 * (ir / "openvino_model.bin").stat().st_size
     assert all(name in models() for name in (*names, *RECOMMENDED))
@@ -52,7 +64,7 @@ def test_each_model_has_one_row_and_can_be_removed(models, tiny, ir, get, store,
     assert "ollama rm" in models("--remove", "tiny")
     for name in ("smollm2-360m", names[1], ir.name):
         assert "Freed" in models("--remove", name)
-    assert list(rows()) == names[2:4]
+    assert list(rows()) == names[2:6] and twin.exists()
     assert blob.exists() and (ir / "openvino_model.bin").exists()
     assert not list(repository.glob("blobs/model.safetensors*"))
     with pytest.raises(InvalidInput, match="no model"):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from pipeline import Piece, Reply, StaticLLMPipeline, TokenLogprobs, ToolCallDelta
+from pipeline import ContextOverflow, Piece, Reply, StaticLLMPipeline, TokenLogprobs, ToolCallDelta
 from pipeline.serve.protocols.bodies import (
     MAX_MESSAGES,
     Body,
@@ -141,7 +141,6 @@ class _Choices(Protocol):
         }
         self._streams_usage = request.stream_options.include_usage
         self._choices_per_prompt = request.n
-        self._begun: set[int] = set()
 
     def whole(self, replies: Sequence[Reply]) -> Object:
         choices = [
@@ -154,10 +153,7 @@ class _Choices(Protocol):
         piece, reason = (
             (Piece(), _finish_reason(update)) if isinstance(update, Reply) else (update, None)
         )
-        delta = self._delta(index, piece, is_first=index not in self._begun)
-        self._begun.add(index)
-        chunk = self._with([{"index": index, "finish_reason": reason} | delta])
-        return [chunk | {"usage": None} if self._streams_usage else chunk]
+        return [self._chunk({"index": index, "finish_reason": reason} | self._delta(index, piece))]
 
     def closing(self, replies: Sequence[Reply]) -> bytes:
         usage = [self._with([]) | {"usage": self._usage(replies)}] * self._streams_usage
@@ -167,7 +163,10 @@ class _Choices(Protocol):
     def _whole(self, index: int, reply: Reply) -> Object: ...
 
     @abstractmethod
-    def _delta(self, index: int, piece: Piece, is_first: bool) -> Object: ...
+    def _delta(self, index: int, piece: Piece) -> Object: ...
+
+    def _chunk(self, choice: Object) -> Object:
+        return self._with([choice]) | ({"usage": None} if self._streams_usage else {})
 
     def _with(self, choices: list[Object]) -> Object:
         return self._head | {"model": self.model_name, "choices": choices}
@@ -208,13 +207,18 @@ class ChatCompletions(_Choices):
         }
         super().__init__(request, [list(map(dict, request.messages))], arguments)
 
+    def opening(self) -> list[Object]:
+        """In order, as OpenAI's client needs the first chunk of each choice."""
+        role = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return [self._chunk({"index": at} | role) for at in range(len(self.generation.choices))]
+
     def _whole(self, index: int, reply: Reply) -> Object:
         content = None if reply.tool_calls and not reply.text else reply.text
         message = reply.message | {"content": content, "refusal": None}
         return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
 
-    def _delta(self, index: int, piece: Piece, is_first: bool) -> Object:
-        delta: Object = {"role": "assistant", "content": ""} if is_first else {}
+    def _delta(self, index: int, piece: Piece) -> Object:
+        delta: Object = {}
         if piece.text:
             delta["content"] = piece.text
         if piece.reasoning:
@@ -241,19 +245,22 @@ class TextCompletions(_Choices):
         self._texts = [_Text() for _ in self.generation.choices]
 
     def choices_for(self, llm: StaticLLMPipeline) -> list[Arguments]:
-        choices = self.generation.choices
-        for text, choice in zip(self._texts, choices, strict=True) if self._request.echo else ():
-            ids, prompt = llm.encode(choice["prompt"]), choice["prompt"]
-            spelled = llm.decode(ids, control_tokens=True)
-            text.echo = prompt if isinstance(prompt, str) else spelled
-            if self._request.logprobs is not None:
-                text.first_token = llm.decode(ids[:1], control_tokens=True)
+        choices, request = self.generation.choices, self._request
+        for first in range(0, len(choices), request.n) if request.echo else ():
+            ids = llm.encode(prompt := choices[first]["prompt"])
+            if len(ids) > llm.max_context:
+                raise ContextOverflow(len(ids), llm.max_context)
+            echo = prompt if isinstance(prompt, str) else llm.decode(ids, control_tokens=True)
+            for text in self._texts[first : first + request.n]:
+                text.echo = echo
+                if request.logprobs is not None:
+                    text.first_token = llm.decode(ids[:1], control_tokens=True)
         return choices
 
     def _whole(self, index: int, reply: Reply) -> Object:
         return self._texts[index].added(reply)
 
-    def _delta(self, index: int, piece: Piece, is_first: bool) -> Object:
+    def _delta(self, index: int, piece: Piece) -> Object:
         return self._texts[index].added(piece)
 
 

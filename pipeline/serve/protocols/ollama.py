@@ -183,7 +183,7 @@ class OllamaChat(Ollama):
         messages = [message.for_library() for message in request.messages]
         match messages:
             case [*_, {"role": "assistant", "content": begun, "tool_calls": []}]:
-                continues = bool(begun)
+                continues = bool(begun) and not request.format
             case _:
                 continues = False
         own = {"prompt": messages, "tools": request.tools, "continue_final_message": continues}

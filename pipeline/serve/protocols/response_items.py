@@ -13,15 +13,16 @@ MAX_CHARACTERS = 32_000_000  # of their JSON, each with its whole conversation
 KEY_LENGTH = 32  # an item's id has its response's key, and then its own index
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stored:
     response: Object
     items: list[Object]  # the conversation, to the end of this response
     characters: int
+    is_continued: bool = False
 
 
 class ResponseStore:
-    """In memory only. The one that was used longest ago goes first."""
+    """In memory only. Those that have been continued go first, and then the least used."""
 
     def __init__(self) -> None:
         self._stored: dict[str, Stored] = {}
@@ -29,13 +30,15 @@ class ResponseStore:
 
     def keep(self, response: Object, earlier: Stored | None, given: list[Object]) -> None:
         items = [*(earlier.items if earlier else ()), *given, *response["output"]]
-        characters = len(json.dumps([response, given])) + (earlier.characters if earlier else 0)
+        characters = len(json.dumps([response, items]))
+        if earlier:
+            earlier.is_continued = True
         self._stored[response["id"]] = Stored(response, items, characters)
         self._characters += characters
         while len(self._stored) > 1 and (
             len(self._stored) > MAX_RESPONSES or self._characters > MAX_CHARACTERS
         ):
-            self.remove(next(iter(self._stored)))
+            self.remove(max(self._stored, key=lambda key: self._stored[key].is_continued))
 
     def get(self, response_id: str, param: str | None = None) -> Stored:
         if response_id not in self._stored:
@@ -78,7 +81,9 @@ def as_messages(items: list[Object]) -> list[Object]:
     for item in items:
         match {"type": "message"} | item:
             case {"type": "message", "role": "assistant", "content": content}:
-                reply("content")["content"] = _as_parts(content)
+                # Text after a call must not come between the call and its result.
+                message = reply() if messages and "tool_calls" in messages[-1] else reply("content")
+                message.setdefault("content", []).extend(_as_parts(content))
             case {"type": "message", "role": role, "content": content}:
                 messages.append({"role": role, "content": _as_parts(content)})
             case {"type": "function_call", "call_id": str(call_id), "name": str(name)}:
@@ -101,12 +106,16 @@ def as_messages(items: list[Object]) -> list[Object]:
     return messages
 
 
-def _as_parts(content: Any) -> Any:
+def _as_parts(content: Any) -> list[Any]:
     def renamed(part: Any) -> Any:
         is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
         return {"type": "text", "text": part.get("text")} if is_text else part
 
-    return list(map(renamed, content)) if isinstance(content, list) else content
+    return (
+        list(map(renamed, content))
+        if isinstance(content, list)
+        else [{"type": "text", "text": content}]
+    )
 
 
 def _thought(parts: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from pipeline import Piece, Reply, TokenLogprobs
+from pipeline import Piece, Reply
 from pipeline.serve.failures import Failure
 from pipeline.serve.protocols.bodies import (
     MAX_MESSAGES,
@@ -109,6 +109,7 @@ class Responses(Protocol):
         self._open: Object | None = None  # a message or reasoning, with these so far:
         self._texts: list[str] = []
         self._logprobs: list[Object] = []
+        self._unsent: list[Object] = []  # log-probabilities, which go with the next text
 
     def whole(self, replies: Sequence[Reply]) -> Object:
         (reply,) = replies
@@ -133,10 +134,11 @@ class Responses(Protocol):
         return "".join(f"event: {e['type']}\ndata: {compact(e)}\n\n" for e in objects).encode()
 
     def _added(self, more: Piece | Reply) -> Iterator[Object]:
+        self._unsent += scored(more.logprobs)
         if more.reasoning:
-            yield from self._text("reasoning", more.reasoning, ())
-        if more.text or (more.logprobs and self._open and self._open["type"] == "message"):
-            yield from self._text("message", more.text, more.logprobs)
+            yield from self._text("reasoning", more.reasoning)
+        if more.text:
+            yield from self._text("message", more.text)
         for call in more.tool_calls:
             yield from self._close("completed")
             item = self._item("function_call", "fc") | {"call_id": call.id, "name": call.name}
@@ -148,7 +150,7 @@ class Responses(Protocol):
             yield self._event(f"{name}.done", **place, name=call.name, arguments=call.arguments)
             yield self._finished(item | {"arguments": call.arguments, "status": "completed"})
 
-    def _text(self, kind: str, text: str, entries: Sequence[TokenLogprobs]) -> Iterator[Object]:
+    def _text(self, kind: str, text: str) -> Iterator[Object]:
         if not self._open or self._open["type"] != kind:
             yield from self._close("completed")
             is_message = kind == "message"
@@ -157,8 +159,9 @@ class Responses(Protocol):
             yield self._event("output_item.added", output_index=len(self._output), item=self._open)
             yield self._part_event("content_part.added", part=self._part())
         self._texts.append(text)
-        self._logprobs += (logprobs := scored(entries))
         if kind == "message":
+            logprobs, self._unsent = self._unsent, []
+            self._logprobs += logprobs
             yield self._part_event("output_text.delta", delta=text, logprobs=logprobs)
         else:
             yield self._part_event("reasoning_text.delta", delta=text)
@@ -175,8 +178,9 @@ class Responses(Protocol):
     def _ended(self, reply: Reply) -> Iterator[Object]:
         is_cut = reply.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
-        if not (self._output or self._open):
-            yield from self._text("message", "", ())
+        has_text = self._open and self._open["type"] == "message"
+        if (has_text and self._unsent) or not (self._output or self._open):
+            yield from self._text("message", "")
         yield from self._close(status)
         response = self._response(status) | {
             "completed_at": None if is_cut else int(time.time()),

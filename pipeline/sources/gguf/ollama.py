@@ -4,10 +4,9 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from pipeline.errors import ModelUnavailable, PipelineError, UnsupportedModel
+from pipeline.errors import ModelUnavailable, UnsupportedModel
 from pipeline.sources.files import read_settings
 from pipeline.sources.gguf.names import check_architecture
 
@@ -45,16 +44,12 @@ def manifests() -> Iterator[tuple[str, Path]]:
             yield f"{name.removeprefix('library/')}:{tag}", manifest
 
 
-def runnable_weights(manifest: Path) -> Path | None:
-    """As far as the manifest tells."""
-    with suppress(PipelineError, OSError):
-        layers = _layers(manifest)
-        if (blob := _weights("", manifest, layers)).is_file():
-            settings = _blob(manifest, layers.get("config", ""))
-            if family := read_settings(settings).get("model_family"):
-                check_architecture("", family)
-            return blob
-    return None
+def checked_weights(name: str, manifest: Path) -> Path:
+    """Refuses what the manifest shows not to run."""
+    layers = _layers(manifest)
+    if family := read_settings(_blob(manifest, layers.get("config", ""))).get("model_family"):
+        check_architecture(name, family)
+    return _weights(name, manifest, layers)
 
 
 def _roots() -> Iterator[Path]:

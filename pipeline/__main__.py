@@ -29,7 +29,7 @@ def main() -> None:
 
         print(parser.prog, version(DISTRIBUTION))
     elif args.command is None:
-        parser.print_help()
+        parser.exit(2, parser.format_help())
     else:
         del sys.argv[1]  # the command reads the rest
         run_command(import_module(f"pipeline.{args.command}.__main__").main)

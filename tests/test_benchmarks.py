@@ -203,6 +203,7 @@ def test_llama_cpp_runs_the_same_model(scripts, tiny, drafts):
     assert (expected.max(axis=1) - expected[range(30), reply]).max() < 0.05
 
 
+@pytest.mark.slow
 def test_runs_add_up_in_one_file_and_are_reported_from_it(tiny, tmp_path):
     folder, file = tiny("llama").ir, tmp_path / "results.json"
     common = ["--model", folder, "--json", file, "--engines", "ours", "--rounds", 1]
@@ -222,6 +223,7 @@ def test_runs_add_up_in_one_file_and_are_reported_from_it(tiny, tmp_path):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_random_model_gives_every_measure_without_speculation(tiny, tmp_path):
     folder, file = tmp_path / "random", tmp_path / "results.json"
     sizes = "--layers 2 --hidden 128 --intermediate 256 --heads 4 --kv-heads 2 --head-size 32"
@@ -250,6 +252,7 @@ def test_a_random_model_gives_every_measure_without_speculation(tiny, tmp_path):
     assert [s["prompt_tokens"] for s in lengths if s["engine"] == "ours-plain"] == [32, 2001, 2001]
 
 
+@pytest.mark.slow
 def test_the_parts_with_batches_run(tiny, tmp_path):
     options = "--rounds 1 --batch-sizes 3 --batch-tokens 4 --classifications 3 --engines ours"
     options += " --parts batches short-beside-long"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ORIGINS = ["wheel", "sdist", "git"]
+ORIGINS = ["git", *(pytest.param(name, marks=pytest.mark.slow) for name in ("wheel", "sdist"))]
 PROBE = """
 import kvcopy, numpy
 src, dst = numpy.arange(6).reshape(2, 3), numpy.zeros((2, 5), int)

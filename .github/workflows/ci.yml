@@ -41,7 +41,7 @@ jobs:
         run: python -m pytest tests/npu/test_offline_compile.py
       - name: Test
         if: ${{ !cancelled() }}
-        run: python -m pytest --ignore tests/npu/test_offline_compile.py
+        run: python -m pytest -m "" --ignore tests/npu/test_offline_compile.py
 
   build:
     strategy:

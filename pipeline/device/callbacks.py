@@ -67,6 +67,8 @@ class Callbacks:
             try:
                 _interval.shorten()
                 yield
+                if self._raised:  # with one thread, the plugin can drop it and go on
+                    raise self._raised
             except RuntimeError as error:
                 raise self._raised or error from None
             finally:

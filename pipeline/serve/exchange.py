@@ -17,6 +17,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # asks a reverse proxy not to hold chunks back
 ]
+_OPENING_SECONDS = 0.05  # a first token that comes so soon shares a write with the opening
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         chunks, running = protocol.opening(), True
         while running:
-            for index, update in await job.updates(0 if chunks else self._keep_alive):
+            patience = min(_OPENING_SECONDS, self._keep_alive) if chunks else self._keep_alive
+            for index, update in await job.updates(patience):
                 chunks += protocol.chunks(index, update)
             if isinstance(job.outcome, Failure):
                 chunks.append(protocol.failing(job.outcome))

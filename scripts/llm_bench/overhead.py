@@ -110,7 +110,7 @@ def _body(path: str, messages: list[Any], new_tokens: int, bench: Bench) -> dict
 def _streamed(client: Any, path: str, body: dict[str, Any], tokens: int) -> dict[str, float]:
     """The reply is the API's, which had so many ``tokens``."""
     began, arrivals = time.perf_counter(), list[float]()
-    with client.stream("POST", path, json=body | {"stream": True}) as response:
+    with client.stream("POST", path, json=body | {"model": "any", "stream": True}) as response:
         if response.is_error:
             raise EngineFailed(f"The server answered {response.status_code}: {response.read()}")
         for line in response.iter_lines():

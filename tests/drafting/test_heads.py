@@ -42,6 +42,7 @@ def tables_of(llm):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "granite", "opt", "phi3"])
+@pytest.mark.slow
 def test_the_features_are_the_hidden_states_of_transformers(tiny, family):
     reference, ids = AutoModelForCausalLM.from_pretrained(tiny(family).checkpoint), random_ids(12)
     with torch.no_grad():

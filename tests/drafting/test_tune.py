@@ -24,6 +24,7 @@ def command(*arguments):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_the_command_fits_a_head_that_is_then_used(tiny, tmp_path):
     model = tiny("gpt2").ir
     done = command("tune", "--model", model, "--minutes", 0.05, "--cache-dir", tmp_path)

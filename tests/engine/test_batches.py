@@ -78,6 +78,7 @@ def with_room_for(monkeypatch, blocks):
         ("granite4", None, 99),
     ],
 )
+@pytest.mark.slow
 def test_random_arrivals_and_departures_change_no_reply(tiny, monkeypatch, family, weights, blocks):
     fresh = load(tiny(family, weights).ir, speculate=False)
     with_room_for(monkeypatch, blocks)

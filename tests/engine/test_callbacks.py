@@ -25,6 +25,14 @@ def during_attention(monkeypatch, action):
     monkeypatch.setattr(call_out, "attend", lambda *given: (attend(*given), action()))
 
 
+def test_an_error_in_a_call_out_is_not_lost_on_a_single_core(tiny, monkeypatch):
+    llm = load(tiny("llama").ir, properties={"INFERENCE_NUM_THREADS": 1})
+    llm.generate(PROMPT[:100], max_new_tokens=1)
+    during_attention(monkeypatch, lambda: {}["absent"])
+    with pytest.raises(KeyError):
+        llm.generate(PROMPT, max_new_tokens=1)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, OwnError])
 def test_an_error_in_a_call_out_arrives_as_it_is_and_loses_nothing(llm, plain, error):
     def fail():

@@ -20,6 +20,7 @@ QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 @pytest.mark.parametrize(
     ("family", "weights"), [("granite4", "int4"), ("gpt-oss", "int8"), ("qwen3_moe", "int4")]
 )
+@pytest.mark.slow
 def test_experts_are_gathered_compressed_and_exact(tiny, family, weights):
     if family in RECIPES:
         ir = tiny(family, weights).ir

@@ -35,6 +35,7 @@ from tests.support.reference import reference_model
 PROMPT = random_ids(FIRST_WINDOW - 41)
 NEW_TOKENS = 70
 CLEARLY_WRONG = 4 * TOLERANCE
+QUICK = ("llama", "qwen3", "gemma3", "phi4-mini", "qwen3.5", "gpt-oss", "bloom", "gpt2")
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 
 # Features that live in the exported graph. Each entry takes one out of the reference, by
@@ -157,7 +158,12 @@ def faults_for(family):
         yield never_switch_rope
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=[
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES
+    ],
+)
 def family(request, tiny):
     model = tiny(request.param)
     with pytest.MonkeyPatch.context() as patch:

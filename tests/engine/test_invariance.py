@@ -40,6 +40,7 @@ UNGROUPED = [
     "opt int8 asymmetric",
     "opt int4 asymmetric",
 ]
+EVERY_KIND = FORMATS + [pytest.param(name, marks=pytest.mark.slow) for name in UNGROUPED]
 IDS = random_ids(140)
 
 
@@ -63,12 +64,12 @@ def usual(irs):
     return cache(lambda name: load(irs[name]))
 
 
-@pytest.mark.parametrize("name", FORMATS + UNGROUPED)
+@pytest.mark.parametrize("name", EVERY_KIND)
 def test_the_default_shapes_agree(irs, usual, name):
     check_default_shapes(usual(name), irs[name])
 
 
-@pytest.mark.parametrize("name", FORMATS + UNGROUPED)
+@pytest.mark.parametrize("name", EVERY_KIND)
 def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, usual, name):
     exact = plain_logits(irs[name], IDS)
     unrounded = load(irs[name], properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
@@ -101,6 +102,7 @@ LESSER_INSTRUCTION_SETS = {
 
 
 @pytest.mark.parametrize("isa", LESSER_INSTRUCTION_SETS)
+@pytest.mark.slow
 def test_the_default_shapes_agree_when_held_to_an_instruction_set(irs, tmp_path, isa):
     if not LESSER_INSTRUCTION_SETS[isa] or os.environ.get("ONEDNN_MAX_CPU_ISA") == isa:
         pytest.skip(f"this CPU lacks {isa}, or the other tests run with just that")
@@ -120,6 +122,7 @@ def test_other_rows_agree(irs, usual, name):
 
 
 @pytest.mark.parametrize(("kv", "kv_heads"), [("fp16", 2), ("int8", 4)])
+@pytest.mark.slow
 def test_every_position_agrees_where_attention_takes_several_calls(tiny, monkeypatch, kv, kv_heads):
     monkeypatch.setattr(block_attention, "_MOST_BLOCKS", 3)
     model = tiny("llama", max_position_embeddings=2**17, num_key_value_heads=kv_heads)

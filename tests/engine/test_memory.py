@@ -36,6 +36,7 @@ print(running - before, used() - before)
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.slow
 def test_the_weights_are_held_once_and_given_back(tiny, weights):
     small, heavy = tiny("llama", weights).ir, tiny("llama", weights, **HEAVY).ir
     size = (heavy / "openvino_model.bin").stat().st_size

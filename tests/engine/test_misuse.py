@@ -152,6 +152,7 @@ def poisoning(value):
 
 @pytest.mark.parametrize("weights", [None, "int8", "int4"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.slow
 def test_values_that_are_not_finite_raise_and_leave_no_trace(tiny, tmp_path, weights, value):
     llm = load(edited(tiny("llama", weights).ir, tmp_path, poisoning(value)))
     options = GREEDY | {"max_new_tokens": 1}

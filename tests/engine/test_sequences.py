@@ -96,6 +96,7 @@ class Conversations(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("family", "spare_cache_mb"), [("llama", 0), ("mistral", 1), ("phi4-mini", 1)]
 )
+@pytest.mark.slow
 def test_any_sequence_gives_what_a_fresh_pipeline_gives(tiny, family, spare_cache_mb):
     llm = load(tiny(family).ir, spare_cache_mb=spare_cache_mb)
     fresh = load(tiny(family).ir, speculate=False)

@@ -39,6 +39,7 @@ def same_reply(llm, plain, prompt, **options):
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_a_reply_across_a_window_and_up_to_the_last_slot(llm, plain, style):
     for start in range(FIRST_WINDOW - 44, FIRST_WINDOW - 40):  # drafts meet each end differently
         reply = same_reply(llm, plain, repetitive_prompt(start), **STYLES[style])

@@ -55,6 +55,7 @@ def content(path):
 
 
 @pytest.mark.parametrize("kv", ["fp16", "int8"])
+@pytest.mark.slow
 def test_it_continues_exactly_with_other_rows_and_windows(tiny, tmp_path, kv):
     model, path = tiny("llama", weights="int8").ir, tmp_path / "chat"
     original = StaticLLMPipeline(model, "CPU", kv=kv)
@@ -133,6 +134,7 @@ def test_a_file_from_another_instruction_set_gives_the_cold_reply(tiny, tmp_path
 
 
 @pytest.mark.parametrize("kv", ["fp16", "int8"])
+@pytest.mark.slow
 def test_a_ring_that_has_dropped_rows_continues_exactly(tiny, tmp_path, monkeypatch, kv):
     model, path, prompt = tiny("gemma3").ir, tmp_path / "chat", some_tokens(620)
     roomy = StaticLLMPipeline(model, "CPU", kv=kv)

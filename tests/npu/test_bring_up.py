@@ -49,6 +49,7 @@ def test_a_move_to_a_larger_window_is_told_from_new_rows(model, cache):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, fault):
     target, faulty, message = FAULTS[fault]
     with monkeypatch.context() as patch:
@@ -76,6 +77,7 @@ def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatc
 
 
 @pytest.mark.parametrize("by_the_plugin", [False, True])
+@pytest.mark.slow
 def test_damaged_blobs_are_made_again(model, cache, caplog, by_the_plugin):
     expected = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
     for blob in cache.rglob("*.blob"):
@@ -124,7 +126,7 @@ def test_weights_that_the_npu_cannot_take_are_refused_before_compiling(tiny, tmp
     model = shutil.copytree(tiny("llama", "int4").ir, tmp_path / "model")
     config = json.loads((model / "config.json").read_bytes()) | {"_name_or_path": "owner/name"}
     (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    command = "python -m pipeline.doctor --compile --device NPU --weights int4 --model owner/name"
+    command = "static-llm doctor --compile --device NPU --weights int4 --model owner/name"
     with pytest.raises(DeviceUnavailable, match=f"groups of 64.*{command}"):
         load(model)
     assert load(model, "auto").device == "CPU"

@@ -28,6 +28,7 @@ def doctor(tiny, cache, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_it_checks_and_times_the_model(doctor, cache):
     status, text = doctor("--property", "NPUW_DEVICES=CPU")
     assert status == 0

@@ -66,6 +66,7 @@ def test_a_real_reply_across_a_window_a_cache_hit_and_drafts(real, smollm):
 
 
 @pytest.mark.parametrize("fault", ["wrong layout", "stale rows"])
+@pytest.mark.slow
 def test_the_probe_is_sensitive_enough_for_a_real_model(real, smollm, monkeypatch, fault):
     target, faulty, message = FAULTS[fault]
     monkeypatch.setattr(target, faulty)
@@ -77,6 +78,7 @@ def test_the_probe_is_sensitive_enough_for_a_real_model(real, smollm, monkeypatc
     assert re.search(message, verdict.failure)
 
 
+@pytest.mark.slow
 def test_a_sliding_window_model_matches_transformers(tiny):
     model = tiny("mistral", num_hidden_layers=8)
     llm = load(model.ir)
@@ -98,6 +100,7 @@ def test_without_folding_every_layer_is_compiled(tiny):
 
 
 @pytest.mark.parametrize("dequantises", [True, False], ids=["new compiler", "old compiler"])
+@pytest.mark.slow
 def test_int4_passes_the_check_under_either_compilers_properties(tiny, monkeypatch, dequantises):
     npu = Npu(compiler_dequantises=dequantises)
     monkeypatch.setattr("pipeline.device.devices.Npu", lambda: npu)

@@ -182,6 +182,7 @@ def test_a_crash_is_logged_without_its_message(caplog):
     assert SECRET not in caplog.text
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(model, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     # A short context ends the replies of requests that set no limit.

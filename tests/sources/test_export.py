@@ -46,6 +46,7 @@ def test_only_the_listed_shards_are_needed(tmp_path):
     assert files.weight_files(tmp_path, names) == shards
 
 
+@pytest.mark.slow
 def test_absent_weights_are_not_filled_in_at_random(get, checkpoint, store):
     config = files.read_settings(checkpoint / "config.json") | {"num_hidden_layers": 3}
     (checkpoint / "config.json").write_text(json.dumps(config), encoding="utf-8")

@@ -98,6 +98,7 @@ def user(tmp_path, hub):
     return User(tmp_path, hub)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_exported_once_and_then_needs_nothing(user, hub, tiny, tmp_path):
     model = tiny("llama", "int4", hidden_size=128)
     name_llamas_class(checkpoint := shutil.copytree(model.checkpoint, tmp_path / "published"))

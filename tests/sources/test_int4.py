@@ -33,6 +33,7 @@ def test_errors_cancel_along_correlated_inputs():
 
 
 @pytest.mark.parametrize("family", ["llama", "granite4"])
+@pytest.mark.slow
 def test_an_export_is_fitted_and_keeps_its_format(tiny, tmp_path, family):
     original, nearest = tiny(family).ir, tiny(family, "int4").ir
     quantise(original / GRAPH, tmp_path / GRAPH, 64)

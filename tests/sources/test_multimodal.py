@@ -24,6 +24,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.slow
 def test_both_give_the_logits_of_the_text_model(tiny, get, family):
     with warnings.catch_warnings(action="ignore"):
         _, exported, ready = multimodal_model(family, SETTINGS[family])
@@ -36,6 +37,7 @@ def test_both_give_the_logits_of_the_text_model(tiny, get, family):
         llm.generate([{"role": "user", "content": [picture]}])
 
 
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_is_sent_to_the_exporter(get, exports):
     get(multimodal_model("gemma3", SETTINGS["gemma3"])[0], "int4")
     assert exports == [("int4", 64)]

@@ -1,8 +1,10 @@
 """Exported models for tests, kept between runs in $PIPELINE_TEST_MODELS or the user's cache."""
 
+import gc
 import os
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
@@ -81,9 +83,21 @@ def real_model(hub_id, weights):
 
 def _convert(*arguments):
     """int4 weights stay at their nearest values, which is quicker. test_int4.py fits them."""
+    _import_exporter()
     unfitted = mock.patch("pipeline.sources.quantisation._refit")
     with warnings.catch_warnings(action="ignore"), unfitted:  # tracing warns at length
         conversion.convert_model(*arguments)
+
+
+@cache
+def _import_exporter():
+    """It collects garbage at each step, and would go through all of these modules each time."""
+    import optimum.exporters.openvino  # noqa: F401
+
+    import pipeline.sources.quantisation  # noqa: F401
+
+    gc.collect()
+    gc.freeze()
 
 
 def _made_with(*modules):

@@ -16,7 +16,7 @@ Draft = str | Path | Literal[False] | None  # False: neither a draft model nor a
 
 CACHE_TYPES = get_args(CacheType)
 
-_DEVICES = ("auto", "NPU", "CPU")
+_DEVICES = ("auto", "NPU", "CPU", "NPU+CPU")
 _CHOICES = {
     "device": _DEVICES,
     "kv": CACHE_TYPES,

@@ -17,6 +17,7 @@ from statistics import mean, median
 from typing import Any
 
 from llm_bench import machine
+from llm_bench.engines.ours import opened
 from llm_bench.results import write_json
 
 from pipeline import StaticLLMPipeline
@@ -208,8 +209,8 @@ def main() -> None:
     stops = sorted(stop for stop in stops if stop[1] in args.parts)
     longest = stops[-1][0] + ROOM
     options = {name: getattr(args, name) for name in ("model", "device", "weights", "decode_rows")}
-    llm = StaticLLMPipeline(**options, max_context=longest, speculate=False, kv="fp16")
-    shrunk = StaticLLMPipeline(**options, max_context=longest, speculate=False, kv="int8")
+    llm = opened(**options, max_context=longest, speculate=False, kv="fp16")
+    shrunk = opened(**options, max_context=longest, speculate=False, kv="int8")
     document = Document(llm, args.fact_tokens, args.facts, longest)
     readers = [Reader(each, document.token_ids) for each in (llm, shrunk)]
     results: Record = {

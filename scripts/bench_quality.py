@@ -14,7 +14,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from pipeline import MissingExtra, StaticLLMPipeline
+from llm_bench.engines.ours import opened
+
+from pipeline import MissingExtra
 from pipeline.api import CACHE_TYPES
 from pipeline.cli import DEFAULT_MODEL, run_command
 from pipeline.sources import WEIGHT_FORMATS, ModelFiles
@@ -128,12 +130,12 @@ def engines(
     args: argparse.Namespace, model: ModelFiles, weights: str, store: Store
 ) -> Iterator[tuple[str, Logits]]:
     for kv in args.kv:
-        with StaticLLMPipeline(model.folder, args.device, kv=kv, cache_dir=args.cache_dir) as llm:
+        with opened(model.folder, args.device, kv=kv, cache_dir=args.cache_dir) as llm:
             yield f"ours, {kv} cache", llm.logits
     if weights in models.GGUF_TYPES:
         file = models.gguf_for(args.model, weights, store)
         for other in args.convert_to:
-            with StaticLLMPipeline(file, args.device, other, cache_dir=args.cache_dir) as llm:
+            with opened(file, args.device, other, cache_dir=args.cache_dir) as llm:
                 yield f"ours, as {other}", llm.logits
         yield LLAMA, llama_logits(file, args.tokens)
     elif args.optimum:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from random import Random
 
@@ -278,3 +279,23 @@ def test_a_hash_is_remembered_until_the_file_changes(store, tmp_path, monkeypatc
         file.write_bytes(content)
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert store.content_hash(file) == hashlib.sha256(content).hexdigest()
+
+
+@pytest.mark.parametrize(("winerror", "attempts"), [(32, 3), (None, 1)])
+def test_a_folder_that_a_virus_scanner_holds_is_renamed_again(
+    tmp_path, monkeypatch, winerror, attempts
+):
+    tried, replace = [], Path.replace
+
+    def locked_twice(source, target):
+        if source.is_dir() and tried.append(source) is None and len(tried) <= 2:
+            error = PermissionError(errno.EACCES, "in use")
+            error.winerror = winerror
+            raise error
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", locked_twice)
+    with nullcontext() if winerror else pytest.raises(StorageError, match="in use"):
+        folder = Store(tmp_path).fetch("compiled", 1, lambda f: (f / "a").touch(), label="a")
+        assert (folder / "a").exists()
+    assert len(tried) == attempts

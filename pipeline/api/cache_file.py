@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from pipeline.errors import InvalidInput, StorageError
 from pipeline.store import ScratchFolder
+from pipeline.store.renaming import put_in_place
 
 FORMAT = "static-llm-pipeline.conversation"
 VERSION = 1
@@ -33,7 +34,7 @@ def write(path: str | Path, metadata: Metadata, tensors: Tensors) -> None:
             draft.chmod(0o600)
             with draft.open("rb+") as stream:
                 os.fsync(stream.fileno())
-            draft.replace(target)
+            put_in_place(draft, target)
     except (OSError, SafetensorError) as error:
         raise StorageError(
             f"Cannot save to {path}: {_cause(error)}. Choose a folder that exists, has room and "

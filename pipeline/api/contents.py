@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.device.kv_cache import Snapshot, unscaled_values
+from pipeline.device.kv_cache import Snapshot
 from pipeline.graph.spec import INT8_LARGEST, INT8_LEAST_SCALE, key_rotation
 
 KeyAndValue = tuple[np.ndarray, np.ndarray]
@@ -16,7 +16,8 @@ def contents_of(snapshot: Snapshot) -> list[KeyAndValue]:
         if "key_scale" in rows:
             key = (key * rows["key_scale"]) @ key_rotation(key.shape[-1]).T
         if "value_scale" in rows:
-            value = unscaled_values(rows, key.dtype)
+            largest = np.finfo(key.dtype).max
+            value = (value * rows["value_scale"]).clip(-largest, largest).astype(key.dtype)
         layers.append((_frozen_copy(key), _frozen_copy(value)))
     return layers
 

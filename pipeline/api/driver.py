@@ -43,6 +43,8 @@ class Driver:
         return not self._waiting
 
     def close(self) -> None:
+        if engine := self._engine:
+            engine.router.close()  # first, since a step may be waiting for a compile
         if self._holder == threading.get_ident():  # in a callback or a signal's handler
             self._engine = None
         else:

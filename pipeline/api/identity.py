@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pipeline.core import CORE
 from pipeline.device.executor import Executor
 from pipeline.device.profile import Role
+from pipeline.device.routing import Router
 from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
 
@@ -39,7 +40,8 @@ _NEUTRAL_PROPERTIES = {
 _LAYER_ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 
-def identity_of(files: ModelFiles, store: Store, executor: Executor) -> Identity:
+def identity_of(files: ModelFiles, store: Store, router: Router) -> Identity:
+    executor = router.executor
     graphs, profile = executor.graphs, executor.profile
     config = {key: value for key, value in files.config.items() if key not in _CONFIG_NOTES}
     properties = {
@@ -54,7 +56,7 @@ def identity_of(files: ModelFiles, store: Store, executor: Executor) -> Identity
         "model": files.fingerprint(store),
         "config": digest(config),
         "kv": graphs.kv,
-        "device": profile.device,
+        "device": router.device,
         "properties": digest(properties),
         # Only what is switched on, so that a new choice leaves saved caches valid where it is off.
         "form": digest({name: value for name, value in form.items() if value}),

@@ -1,6 +1,7 @@
 """A description of the KV cache: how it lies in memory, and what it costs."""
 
 from dataclasses import dataclass
+from math import ceil
 
 from pipeline.device.executor import Executor
 from pipeline.device.kv_cache import KVCache, cache_bytes
@@ -41,7 +42,8 @@ class KVLayout:
 
 def layout_of(executor: Executor, cache: KVCache) -> KVLayout:
     graphs, shapes = executor.graphs, executor.shapes
-    window = max(shapes.window_for(len(cache.tokens)), cache.layers[0].block_size)
+    fitting = (w for w in shapes.windows if w >= len(cache.tokens) and executor.takes(cache, w))
+    window = next(fitting, shapes.window_for(len(cache.tokens)))
     layers = []
     for layer, held in zip(graphs.geometry.layers, cache.layers, strict=True):
         tensors = []
@@ -53,7 +55,7 @@ def layout_of(executor: Executor, cache: KVCache) -> KVLayout:
                     role=tensor.role,
                     dtype=tensor.dtype,
                     axes=tuple(axes),
-                    shape=array[: window // held.block_size].shape,
+                    shape=array[: ceil(window / held.block_size)].shape,
                     strides=array.strides,
                     bytes_per_token=tensor.bytes_per_token,
                 )
@@ -68,7 +70,9 @@ def layout_of(executor: Executor, cache: KVCache) -> KVLayout:
         tokens=len(cache.tokens),
         window=window,
         windows=shapes.windows,
-        window_bytes=tuple(cache_bytes(graphs, slots, shapes.rows[-1]) for slots in shapes.windows),
+        window_bytes=tuple(
+            cache_bytes(graphs, shapes.cache_slots(w), shapes.rows[-1]) for w in shapes.windows
+        ),
         prefill_rows=shapes.prefill_rows,
         decode_rows=shapes.decode_rows,
         weight_formats=tuple(map(str, graphs.geometry.weight_formats)),

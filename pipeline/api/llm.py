@@ -5,7 +5,7 @@ import threading
 from collections import abc
 from functools import cache, partial
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from pipeline.decoding.options import Keywords, Options
 from pipeline.decoding.request import Prompt, Requests
 from pipeline.device.devices import open_model
 from pipeline.device.memory import release_heap
+from pipeline.device.self_check import Verdict
 from pipeline.drafting.choice import Choice
 from pipeline.drafting.drafter import Sources
 from pipeline.drafting.phrases import Phrases
@@ -76,7 +77,7 @@ class StaticLLMPipeline:
         self._store = store = Store(config.cache_dir)
         with hub.downloading(config.download):
             opened = open_model(config, store)
-        self._files, executor = opened.files, opened.executor
+        self._files, executor = opened.files, opened.router.executor
         self._tokenizer = Tokenizer(self._files, store)
         self._requests = Requests(self._files, self._tokenizer)
         phrases = cache(partial(Phrases.of, self._files.name, self._tokenizer, store))
@@ -86,13 +87,11 @@ class StaticLLMPipeline:
         with hub.downloading(config.download):
             predictor = choice.predictor()
         sources = Sources(phrases, predictor) if config.speculate else None
-        self._driver = Driver(Engine(executor, spare_bytes, sources))
+        self._driver = Driver(Engine(opened.router, spare_bytes, sources))
 
         self.name = self._files.name
-        self.device = executor.profile.label
-        self.device_reason = opened.reason  # why "auto" chose the CPU
-        self.npu_failed = opened.npu_failed
-        self.device_check = opened.verdict  # what the NPU's self-check measured
+        self.device = opened.router.label
+        self._cpu_reason, self._npu_progress = opened.reason, opened.progress
         self.draft = predictor.description if predictor else None
         self.suggested_draft = None if predictor else choice.missing_sibling()
         self.max_context = executor.shapes.max_context
@@ -101,6 +100,20 @@ class StaticLLMPipeline:
         self.weight_bytes = executor.graphs.geometry.weight_bytes
         self.thinks = self._requests.thinks
         self.has_chat_template = self._requests.has_chat_template
+
+    @property
+    def device_reason(self) -> str | None:
+        """Why "auto" chose the CPU, or why the CPU takes the NPU's larger windows."""
+        return self._cpu_reason or self._npu_progress.failure
+
+    @property
+    def npu_failed(self) -> bool:
+        return self._npu_progress.failure is not None
+
+    @property
+    def device_check(self) -> Verdict | None:
+        """What the NPU's self-check has measured."""
+        return self._npu_progress.verdict
 
     def encode(
         self, prompt: Prompt, tools: Tools = None, template_args: TemplateArgs = None
@@ -203,9 +216,9 @@ class StaticLLMPipeline:
             engine.prepare(length, self._driver.nobody_waits)
 
     def compile_all(self) -> None:
-        """Compiles the model now. On an NPU, the constructor has done so."""
+        """Compiles the model now. On an NPU, waits for the larger windows."""
         with self._driver.between_steps() as engine:
-            engine.executor.load()
+            engine.router.load_all()
 
     def kv_cache(self) -> list[KeyAndValue]:
         """Read-only copies of each layer's keys and values, as ``[1, heads, tokens, size]``."""
@@ -217,16 +230,21 @@ class StaticLLMPipeline:
         with self._driver.between_steps() as engine:
             return layout_of(engine.executor, engine.caches.latest)
 
+    def npu_report(self) -> dict[str, Any] | None:
+        """JSON data on what has been compiled for the NPU, and how it has done."""
+        with self._driver.between_steps() as engine:
+            return engine.router.ladder.report() if engine.router.ladder else None
+
     def save(self, path: str | Path, messages: abc.Sequence[Message] | None = None) -> None:
         """Writes the cached tokens and their rows to one file, with ``messages`` if given."""
         with self._driver.between_steps() as engine:
-            identity = identity_of(self._files, self._store, engine.executor)
+            identity = identity_of(self._files, self._store, engine.router)
             saving.save(path, messages, identity, engine)
 
     def restore(self, path: str | Path) -> saving.Restored:
         """Continues from a saved cache, if it fits this pipeline. A bad file changes nothing."""
         with self._driver.between_steps() as engine:
-            identity = identity_of(self._files, self._store, engine.executor)
+            identity = identity_of(self._files, self._store, engine.router)
             return saving.restore(path, identity, engine)
 
     def limit_caches(self, size: int) -> None:

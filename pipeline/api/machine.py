@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import openvino as ov
+import psutil
 
 from pipeline.core import CORE
 from pipeline.device.memory import Memory
@@ -16,6 +17,9 @@ def describe_machine() -> dict[str, Any]:
     return {
         "system": platform.platform(),
         "memory_bytes": Memory.now().total,
+        "cores": {"physical": psutil.cpu_count(logical=False), "logical": psutil.cpu_count()},
+        "cpu_capabilities": CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),
+        "on_battery": (battery := psutil.sensors_battery()) and battery.power_plugged is False,
         "versions": {"python": platform.python_version(), "openvino": ov.get_version()},
         "devices": {
             device: CORE.get_property(device, "FULL_DEVICE_NAME").strip()

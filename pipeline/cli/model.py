@@ -52,7 +52,7 @@ def add_cache_argument(add: Callable[..., object]) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = add_source_arguments(parser)
-    add("--device", default="auto", help="auto, NPU or CPU (default: %(default)s)")
+    add("--device", default="auto", help="auto, NPU, CPU or NPU+CPU (default: %(default)s)")
     add("--max-context", type=int, metavar="N", help="most tokens in a prompt and its reply")
     add("--extend-context", action="store_true", help="go beyond the model's trained length")
     add("--prefill-rows", type=int, metavar="N", help="tokens per prefill call")

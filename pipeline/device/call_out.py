@@ -153,6 +153,9 @@ class CallOutExecutor(Executor):
                 self._scans.commit(cache, row, len(token_ids))
         cache.tokens += token_ids
 
+    def takes(self, cache: KVCache, window: int) -> bool:
+        return cache.slots >= window and cache.layers[0].block_size == BLOCK_SIZE
+
     def tap(self, layers: Sequence[int]) -> None:
         """Before the first call. The number of mixers stands for the final hidden state."""
         self.taps = tuple(layers)
@@ -162,7 +165,9 @@ class CallOutExecutor(Executor):
         return np.hstack([arrays.get(tap_name(layer), self._final)[rows] for layer in self.taps])
 
     @property
-    def arithmetic(self) -> str:
+    def arithmetic(self) -> str | None:
+        if not self.profile.batch_invariant:
+            return None
         attentions = (each.arithmetic for each, _ in self._shared.values())
         return digest([self._projections, *attentions, *self._scans.arithmetic()])
 

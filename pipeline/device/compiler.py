@@ -1,148 +1,149 @@
-"""Compiles every shape of a pipeline ahead of its use, in one child process, into the disk cache.
+"""Compiles each shape of a pipeline into the disk cache, and loads it from there.
 
-A child, because the NPU's compiler can abort. Only one, because the plugin tells weights apart by
-the addresses that they had when they were compiled: blobs share them only if they come from one
-reading of the model, and blobs from different readings must never meet in one bank.
+The plugin tells weights apart by the addresses that they had when they were compiled. So every
+compile maps them at the same address, and blobs share them whichever process has made each.
 """
 
+import ctypes
 import io
 import json
-import logging
-import os
-import pickle
-import subprocess
-from dataclasses import dataclass
-from functools import cached_property
+import mmap
+import sys
+import time
+from ctypes import c_int, c_size_t, c_void_p
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import openvino as ov
 
-from pipeline.children import child_process
 from pipeline.config import Properties
 from pipeline.core import CORE
-from pipeline.device.inline import roles_of
-from pipeline.device.profile import Profile
+from pipeline.device.profile import Profile, Role
 from pipeline.device.shapes import Shapes
 from pipeline.errors import DeviceUnavailable
-from pipeline.graph.static import Graphs, Shape, cause_of
-from pipeline.store import Store
+from pipeline.graph.static import BODY, HEAD, Graphs, Shape, cause_of
+from pipeline.store import Store, digest
 
-log = logging.getLogger(__name__)
+_ADDRESSES = {BODY: 2 << 44, HEAD: 3 << 44}  # far from any that a system hands out
+_BLOB, _SECONDS = "model.blob", "seconds.json"
 
 
 class DamagedBlob(DeviceUnavailable):
     """The plugin refused a blob, which has since been taken out of the cache."""
 
 
-@dataclass(frozen=True)
-class _Job:
-    graphs: Graphs
-    device: str
-    helpers: Properties
-    shapes: dict[Shape, Properties]
-    folder: Path
-
-
 class Compiler:
     def __init__(
         self, name: str, graphs: Graphs, profile: Profile, store: Store, shapes: Shapes
     ) -> None:
-        self._graphs, self._profile, self._store = graphs, profile, store
-        _set_up(profile.helpers)
-        self._roles = roles_of(shapes)
-        self.key = [self._key(shape) for shape in self._roles]
-        self.label = f"{name}: {profile.label}, windows of {' / '.join(map(str, shapes.windows))}"
+        self._name, self._graphs, self._profile, self._store = name, graphs, profile, store
+        self._decode_rows = shapes.decode_rows
+        self._read: dict[str, tuple[ov.Model, int]] = {}  # with the address of its weights
+        for device, properties in profile.helpers.items():
+            CORE.set_property(device, properties)
 
-    def compile(self) -> list[Path]:
-        """Returns the blobs, which are made if the cache lacks them."""
-        return [_blob_file(self._folder, shape) for shape in self._roles]
+    def find(self, shape: Shape) -> Path | None:
+        """Its blob, if the cache has it."""
+        folder = self._store.find("compiled", self.key(shape))
+        return folder / _BLOB if folder else None
+
+    def compile(self, shape: Shape) -> Path:
+        """For a child process: the compiler can abort, and the weights stay mapped."""
+        label = f"{self._name}: {self._profile.label}, {shape}"
+        build = partial(self._build, shape)
+        return self._store.fetch("compiled", self.key(shape), build, label=label) / _BLOB
 
     def load(self, shape: Shape) -> ov.CompiledModel:
-        folder = self._folder
         try:
-            # Not mapped: one damaged blob takes its whole folder, which Windows would then keep.
-            blob = _blob_file(folder, shape).read_bytes()
-            return CORE.import_model(blob, self._profile.device, self._properties(shape, folder))
+            if (blob := self.find(shape)) is None:
+                raise RuntimeError("it is no longer in the cache")
+            # Not mapped: a damaged blob takes its folder, which Windows would then keep.
+            return CORE.import_model(blob.read_bytes(), self._profile.device, self._options(shape))
         except (RuntimeError, FileNotFoundError) as error:
-            self._store.forget("compiled", self.key)
+            self._store.forget("compiled", self.key(shape))
             raise DamagedBlob(
                 f"The {self._profile.label} cannot load the compiled model for {shape}: "
                 f"{cause_of(error)}"
             ) from error
 
-    @cached_property
-    def _folder(self) -> Path:
-        return self._store.fetch("compiled", self.key, self._build, label=self.label)
+    def seconds(self, shape: Shape) -> float | None:
+        """How long it took to compile."""
+        blob = self.find(shape)
+        return json.loads(blob.with_name(_SECONDS).read_bytes()) if blob else None
 
-    def _build(self, folder: Path) -> None:
-        profile = self._profile
-        shapes = {shape: self._properties(shape, folder) for shape in self._roles}
-        job = folder / "job"
-        job.write_bytes(
-            pickle.dumps(_Job(self._graphs, profile.device, profile.helpers, shapes, folder))
+    def properties(self, shape: Shape) -> Properties:
+        role: Role = "decode" if shape.rows == self._decode_rows else "prefill"
+        return self._profile.properties(
+            "head" if shape.part == HEAD else role, self._graphs.geometry
         )
-        log.info("Compiling for the %s. This happens once, and can take minutes.", profile.label)
-        with child_process(main, str(job)) as child:
-            for number, shape in enumerate(shapes, 1):
-                log.info("Compiling %d of %d...", number, len(shapes))
-                self._await(child, shape)
-        job.unlink()
 
-    def _await(self, child: subprocess.Popen[bytes], shape: Shape) -> None:
-        assert child.stdout is not None
-        if line := child.stdout.readline():
-            error_number, cause = json.loads(line)
-        else:
-            error_number, cause = None, f"the compiler crashed (status {child.wait()})."
-        if error_number:
-            raise OSError(error_number, cause)  # the store explains these
-        if cause:
-            raise DeviceUnavailable(f"The {self._profile.label} cannot compile {shape}: {cause}")
-
-    def _properties(self, shape: Shape, folder: Path) -> Properties:
-        """NPUW leaves the weights out of a folded model's blob, and finds them by these."""
-        return {
-            "WEIGHTS_PATH": str(self._graphs.weights(shape.part)),
-            "NPUW_WEIGHTS_BANK": folder.name,  # the store never gives two builds the same name
-            **self._profile.properties(self._roles[shape], self._graphs.geometry),
-        }
-
-    def _key(self, shape: Shape) -> object:
-        graphs, profile = self._graphs, self._profile
-        graphs.check_present()
+    def key(self, shape: Shape) -> object:
         return [
-            graphs.folder.name,  # stands for the model, the form and OpenVINO's version
-            # A blob holds offsets into this file, and would accept any other without a word.
-            self._store.content_hash(graphs.weights(shape.part)),
-            [shape.rows, shape.window],
-            [profile.device, *profile.target],
-            repr(sorted(profile.properties(self._roles[shape], graphs.geometry).items())),
+            self._weights_key(shape.part),
+            [shape.rows, shape.slots],
+            [self._profile.device, *self._profile.target],
+            repr(sorted(self.properties(shape).items())),
         ]
 
+    def _weights_key(self, part: str) -> object:
+        graphs = self._graphs
+        graphs.check_present()
+        # A blob holds offsets into this file, and would accept any other without a word.
+        weights = self._store.content_hash(graphs.weights(part))
+        return [graphs.folder.name, weights]  # the name stands for the form and OpenVINO's version
 
-def _blob_file(folder: Path, shape: Shape) -> Path:
-    return folder / f"{shape.rows}-{shape.window or 'head'}.blob"
+    def _options(self, shape: Shape) -> Properties:
+        """NPUW leaves the weights out of a folded model's blob, and reads them from this path."""
+        return {"WEIGHTS_PATH": str(self._graphs.weights(shape.part)), **self.properties(shape)}
 
-
-def main(job_file: str, report: int) -> None:
-    """Reports a line for each shape."""
-    job: _Job = pickle.loads(Path(job_file).read_bytes())
-    _set_up(job.helpers)
-    parts = {shape.part for shape in job.shapes}
-    models = {part: CORE.read_model(job.graphs.graph(part)) for part in parts}
-    for shape, properties in job.shapes.items():
-        outcome: tuple[int | None, str | None] = None, None
+    def _build(self, shape: Shape, folder: Path) -> None:
+        began, blob, graphs = time.perf_counter(), io.BytesIO(), self._graphs
+        if shape.part not in self._read:
+            weights = _mapped_at(graphs.weights(shape.part), _ADDRESSES[shape.part])
+            graph = graphs.graph(shape.part).read_bytes()
+            model = CORE.read_model(graph, ov.Tensor(weights, shared_memory=True))
+            self._read[shape.part] = model, weights.ctypes.data
+        model, address = self._read[shape.part]
+        # In one bank, weights at the same address are taken to be the same.
+        bank = digest([self._weights_key(shape.part), address])
+        options = {**self._options(shape), "NPUW_WEIGHTS_BANK": bank}
         try:
-            model, blob = job.graphs.pin(models[shape.part].clone(), shape), io.BytesIO()
-            CORE.compile_model(model, job.device, properties).export_model(blob)
-            _blob_file(job.folder, shape).write_bytes(blob.getbuffer())
-        except OSError as error:
-            outcome = error.errno, error.strerror
+            pinned = graphs.pin(model.clone(), shape)
+            CORE.compile_model(pinned, self._profile.device, options).export_model(blob)
         except RuntimeError as error:
-            outcome = None, cause_of(error)
-        os.write(report, json.dumps(outcome).encode() + b"\n")
+            raise DeviceUnavailable(
+                f"The {self._profile.label} cannot compile {shape}: {cause_of(error)}"
+            ) from error
+        (folder / _BLOB).write_bytes(blob.getbuffer())
+        (folder / _SECONDS).write_text(json.dumps(time.perf_counter() - began), "utf-8")
 
 
-def _set_up(plugins: Properties) -> None:
-    for device, properties in plugins.items():
-        CORE.set_property(device, properties)
+def _mapped_at(file: Path, address: int) -> np.ndarray:
+    """Its bytes, at another address if that one is taken. Python's ``mmap`` cannot ask for one."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        if sys.platform == "win32":
+            import msvcrt
+            from ctypes import c_uint32
+
+            create, view = (
+                (kernel := ctypes.windll.kernel32).CreateFileMappingW,
+                kernel.MapViewOfFileEx,
+            )
+            create.argtypes = c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_void_p
+            view.argtypes = c_void_p, c_uint32, c_uint32, c_uint32, c_size_t, c_void_p
+            create.restype = view.restype = c_void_p
+            page_readonly, file_map_read = 2, 4
+            mapping = create(msvcrt.get_osfhandle(stream.fileno()), None, page_readonly, 0, 0, None)
+            start = view(mapping, file_map_read, 0, 0, 0, address)
+        else:
+            view = ctypes.CDLL(None).mmap
+            view.argtypes, view.restype = (
+                (c_void_p, c_size_t, c_int, c_int, c_int, c_size_t),
+                c_void_p,
+            )
+            start = view(address, size, mmap.PROT_READ, mmap.MAP_PRIVATE, stream.fileno(), 0)
+    if start != address:
+        return np.memmap(file, np.uint8, "c")
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))

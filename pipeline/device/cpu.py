@@ -37,7 +37,8 @@ _INT8_ROWS = Rows(decode=1, prefill=(32,), balance=3, drafting_prefill=(4, 32), 
 _OTHER_ROWS = replace(_INT8_ROWS, head=(2, 4))
 
 
-def cpu_profile(overrides: Properties) -> Profile:
+def cpu_profile(overrides: Properties, *, beside_npu: bool = False) -> Profile:
+    """``beside_npu``: its cache holds the same tensors as the NPU's, and no bit is promised."""
     defaults = {
         # bf16, the plugin's choice on some servers, would round the integer sums.
         "INFERENCE_PRECISION_HINT": "f32",
@@ -61,6 +62,7 @@ def cpu_profile(overrides: Properties) -> Profile:
         masked_score=-1e30,
         vnni_formats=vnni,
         integer_projections=in_f32 and on_x86,
+        plain_values=beside_npu,
     )
 
     def rows(geometry: Geometry) -> Rows:
@@ -78,7 +80,7 @@ def cpu_profile(overrides: Properties) -> Profile:
         windows=tuple(2**power for power in range(9, 16)),
         properties=lambda role, geometry: usual,
         allocate=mapped_zeros,
-        batch_invariant=True,
+        batch_invariant=not beside_npu,
         # Without VNNI, groups halve the speed. With it, the rounding of activations leaves no room
         # for a further error.
         gguf_weights=None if form.has_vnni(SYMMETRIC_INT8) else LAYERS_PER_CHANNEL,

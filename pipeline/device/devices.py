@@ -2,19 +2,21 @@
 
 import logging
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import Config, Properties
-from pipeline.device.bring_up import bring_up
 from pipeline.device.call_out import cpu_executor
 from pipeline.device.cpu import cpu_profile
 from pipeline.device.executor import Executor
+from pipeline.device.ladder import Ladder, Progress
 from pipeline.device.npu import Npu, as_text, find_npu, npu_profile, runs_on
 from pipeline.device.profile import Profile
-from pipeline.device.self_check import Verdict
+from pipeline.device.routing import NpuFirst, NpuPrefill, Router
 from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
 from pipeline.graph.static import Graphs
 from pipeline.sources import ModelFiles
@@ -28,14 +30,14 @@ _NO_NPU = "No NPU was found."
 @dataclass(frozen=True)
 class Opened:
     files: ModelFiles
-    executor: Executor
-    verdict: Verdict | None = None
+    router: Router
     reason: str | None = None  # why "auto" is on the CPU
 
     @property
-    def npu_failed(self) -> bool:
-        """Whether "auto" tried an NPU before it chose the CPU."""
-        return self.reason not in (None, _NO_NPU)
+    def progress(self) -> Progress:
+        if ladder := self.router.ladder:
+            return ladder.progress
+        return Progress(failure=None if self.reason == _NO_NPU else self.reason)
 
 
 def open_model(config: Config, store: Store) -> Opened:
@@ -50,24 +52,44 @@ def open_model(config: Config, store: Store) -> Opened:
         executor = cpu_executor(config, store, files, profile)
         if reason:
             log.info("%s Using the CPU.", reason.rstrip(".") + ".")
-        return Opened(files, executor, reason=reason)
+        return Opened(files, Router(executor), reason)
 
     if config.device == "CPU":
         return on_cpu(None)
-    if (profile := _npu_profile(properties, config.max_context)) is None:
-        if config.device == "NPU":
+    if (profile := _npu_profile(properties)) is None:
+        if config.device != "auto":
             raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: static-llm doctor")
         return on_cpu(_NO_NPU)
     files = profile.obtain(config.model, config.weights, store)
     try:
-        return Opened(files, *bring_up(config, store, files, profile))
+        return Opened(files, _with_npu(config, store, files, profile))
     except (DeviceUnavailable, UnsupportedModel) as error:
-        if config.device == "NPU":
+        if config.device != "auto":
             if isinstance(error, UnsupportedModel):
                 _check_supported(files, cpu_profile({}), config, store)
             raise
         reason = str(error)
     return on_cpu(reason, files)  # whatever was exported for the NPU runs on the CPU too
+
+
+def _with_npu(config: Config, store: Store, files: ModelFiles, npu: Profile) -> Router:
+    own = _without_npu(config.properties or {})
+    if config.device == "NPU+CPU":
+        _check_properties("CPU", own)
+    ladder = Ladder(config, store, files, npu)
+
+    def cpu(**settings: Any) -> Executor:
+        profile = cpu_profile(own, beside_npu=True)
+        return cpu_executor(replace(config, prefill_rows=None, **settings), store, files, profile)
+
+    if config.device != "NPU+CPU":
+        max_context = ladder.executor.shapes.max_context
+        return NpuFirst(ladder, partial(cpu, max_context=max_context, decode_rows=None))
+    try:
+        return NpuPrefill(ladder, cpu())
+    except BaseException:
+        ladder.close()
+        raise
 
 
 def _check_supported(files: ModelFiles, cpu: Profile, config: Config, store: Store) -> None:
@@ -81,7 +103,7 @@ def _check_supported(files: ModelFiles, cpu: Profile, config: Config, store: Sto
             raise
 
 
-def _npu_profile(properties: Properties, max_context: int | None) -> Profile | None:
+def _npu_profile(properties: Properties) -> Profile | None:
     if "NPU" in runs_on(properties):
         if (npu := find_npu()) is None:
             return None
@@ -90,7 +112,7 @@ def _npu_profile(properties: Properties, max_context: int | None) -> Profile | N
         npu = Npu()
         _check_properties("NPU", {n: v for n, v in properties.items() if n.startswith("NPUW_")})
         _check_properties("CPU", _without_npu(properties))
-    return npu_profile(npu, properties, max_context)
+    return npu_profile(npu, properties)
 
 
 def _without_npu(properties: Properties) -> Properties:

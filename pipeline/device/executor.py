@@ -77,6 +77,10 @@ class Executor(ABC):
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         """Adds tokens of the last call, from ``row`` on, to their cache; an alternative, alone."""
 
+    @abstractmethod
+    def takes(self, cache: KVCache, window: int) -> bool:
+        """Whether it decodes from ``cache`` as it is, in this window."""
+
     def features(self, rows: slice) -> np.ndarray:
         """``[rows, taps * hidden_size]``, of the last call.
 

@@ -8,8 +8,8 @@ import numpy as np
 import openvino as ov
 
 from pipeline.device.executor import Call, Executor, explaining, fill_rows
-from pipeline.device.kv_cache import KVCache, first_visible, visible
-from pipeline.device.profile import Profile, Role
+from pipeline.device.kv_cache import KVCache, LayerRows, visible
+from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes
 from pipeline.device.shared_window import SharedWindow
 from pipeline.errors import NumericalError
@@ -17,17 +17,8 @@ from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_
 from pipeline.graph.static import Graphs, Shape
 
 
-def roles_of(shapes: Shapes) -> dict[Shape, Role]:
-    """Every compiled model."""
-    roles: dict[Shape, Role] = {Shape(shapes.decode_rows): "head"}
-    for window in shapes.windows:
-        for rows in shapes.rows:
-            roles[Shape(rows, window)] = "decode" if rows == shapes.decode_rows else "prefill"
-    return roles
-
-
 class InlineExecutor(Executor):
-    """The models share their weights, so all stay loaded."""
+    """The models share their weights, so those that have been loaded stay so."""
 
     def __init__(
         self,
@@ -38,30 +29,47 @@ class InlineExecutor(Executor):
     ) -> None:
         super().__init__(graphs, profile, shapes)
         self._load_model = load_model
-        self._bodies: dict[Shape, Body] = {}
+        self._bodies = [shape for window in shapes.windows for shape in shapes.models(window)]
+        self._models: dict[Shape, ov.CompiledModel] = {}
+        # A request keeps a cache alive. So there is one for a sequence's own, and one to share.
+        self._requests: dict[bool, Body] = {}
         self._shared: SharedWindow | None = None
         self._last: Body | None = None
         self._head_rows: list[int] = []  # those of the last call whose logits the head holds
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
         _ = self._head
-        for shape in roles_of(self.shapes):
-            if shape.window and wanted():
-                self._body(shape)
+        for shape in self.shapes.models(self.shapes.window_for(start + 1)):
+            if wanted():
+                self._model(shape)
 
     def clear(self) -> None:
         self._shared = None
 
+    def takes(self, cache: KVCache, window: int) -> bool:
+        return cache.slots == cache.layers[0].block_size == self.shapes.cache_slots(window)
+
     def run(self, call: Call) -> None:
-        caches = [part.cache for part in call.parts]
-        if len(caches) == 1:
+        caches, shapes = [part.cache for part in call.parts], self.shapes
+        if is_own := (
+            len(caches) == 1
+            and call.rows == shapes.decode_rows
+            and any(self.takes(caches[0], window) for window in shapes.windows)
+        ):
             window, slots = caches[0], [np.arange(len(caches[0].tokens))]
         else:
-            size = self.shapes.window_for(sum(len(cache.tokens) for cache in caches))
+            used = sum(len(cache.tokens) for cache in caches)
+            size = next(s.past for s in self._bodies if s.rows == call.rows and s.past >= used)
             if self._shared is None or self._shared.cache.slots != size:
+                self._shared = self._last = None
+                self._forget(is_own)
                 self._shared = SharedWindow(self.new_cache(size))
             window, slots = self._shared.cache, self._shared.place(caches)
-        self._last, self._head_rows = self._body(Shape(call.rows, window.slots)), []
+        shape = Shape(call.rows, window.slots + call.rows)
+        if is_own not in self._requests or self._requests[is_own].shape != shape:
+            self._forget(is_own)
+            self._requests[is_own] = Body(self._model(shape), self.graphs, shape)
+        self._last, self._head_rows = self._requests[is_own], []
         self._last.run(window, call, slots)
         # A NaN in one row reaches all the others, masked or not. None of them may be committed.
         if not np.isfinite(self._last.hidden[: call.spans[-1].stop]).all():
@@ -83,18 +91,30 @@ class InlineExecutor(Executor):
 
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
         assert self._last is not None
-        for layer, rows in zip(cache.layers, self._last.new_rows, strict=True):
-            layer.write(rows, row, len(cache.tokens), len(token_ids))
+        start, count = len(cache.tokens), len(token_ids)
+        for layer, new in zip(cache.layers, self._last.new_rows, strict=True):
+            if self._last.shape.rows == self.shapes.decode_rows:
+                layer.write(new, row, start, count)
+            else:
+                arrays = [
+                    t.by_token(a[:, :, row:]) for t, a in zip(layer.tensors, new, strict=True)
+                ]
+                rows = LayerRows(layer.tensors, layer.sliding_window, start, arrays)
+                layer.extend(rows, start + count)
         cache.tokens += token_ids
 
     @cached_property
     def _head(self) -> _Request:
         return _Request(self._load_model(Shape(self.shapes.decode_rows)))
 
-    def _body(self, shape: Shape) -> Body:
-        if shape not in self._bodies:
-            self._bodies[shape] = Body(self._load_model(shape), self.graphs, shape.rows)
-        return self._bodies[shape]
+    def _model(self, shape: Shape) -> ov.CompiledModel:
+        if shape not in self._models:
+            self._models[shape] = self._load_model(shape)
+        return self._models[shape]
+
+    def _forget(self, is_own: bool) -> None:
+        if body := self._requests.pop(is_own, None):
+            body.finish()
 
 
 class _Request:
@@ -125,13 +145,14 @@ class _Request:
 class Body(_Request):
     """The model's layers for a fixed number of rows and a fixed window: prefill, or decode."""
 
-    def __init__(self, compiled: ov.CompiledModel, graphs: Graphs, rows: int) -> None:
+    def __init__(self, compiled: ov.CompiledModel, graphs: Graphs, shape: Shape) -> None:
         super().__init__(compiled)
+        self.shape = shape
         self._masked_score, self._geometry = graphs.form.masked_score, graphs.geometry
         names = {name for port in compiled.inputs for name in port.get_names()}
         # A graph may have no use for the last two.
         self._tokens, self._positions, self._length = (
-            self.array(name) if name in names else np.zeros(rows, np.int32)
+            self.array(name).reshape(-1) if name in names else np.zeros(shape.rows, np.int32)
             for name in (TOKENS, POSITIONS, LENGTH)
         )
         self._tables = [(t, self.array(t.name)[0]) for t in graphs.geometry.rope_tables]
@@ -158,8 +179,10 @@ class Body(_Request):
             mask.fill(self._masked_score)
             for span, earlier in zip(call.spans, slots, strict=True):
                 positions = self._positions[span]
-                for row, position in enumerate(positions.tolist(), span.start):
-                    mask[row, earlier[first_visible(position, size) :]] = 0
+                held = np.full(cache.slots, -1)  # the position of the token in each slot
+                held[earlier] = np.arange(len(earlier))
+                oldest = np.maximum(positions[:, None] + 1 - size, 0) if size else 0
+                np.copyto(mask[span, : cache.slots], 0, where=held >= oldest)
                 own = positions[0] + np.arange(len(positions))
                 mask[span, cache.slots :][:, span][visible(positions, own, size, own)] = 0
             mask[count:] = mask[count - 1]

@@ -26,6 +26,7 @@ BLOCK_SIZE = 256
 # How far a sequence can be cut back, for a retry or an edit, where a layer has a sliding window.
 ROLLBACK_TOKENS = 1024
 
+_MOST_PLANS = 8  # for a layer. Each keeps the outputs of a model alive.
 _TOKEN_AXIS = 2  # of ``CacheTensor.by_token``
 
 
@@ -93,6 +94,17 @@ class LayerCache(LayerState):
             done += length
         self._copy_seconds += time.perf_counter() - began
 
+    def extend(self, rows: LayerRows, stop: int) -> None:
+        """Adds many rows, up to position ``stop``, in one pass over any number of blocks."""
+        began = time.perf_counter()
+        self.first = max(self.first, stop - self.num_blocks * self.block_size)
+        # Blocks that are filled need no zeros first.
+        self._blocks_used = max(self._blocks_used, min(stop // self.block_size, self.num_blocks))
+        self._make_room(stop)
+        for pairs in self._beside(rows, max(rows.first, self.first), stop):
+            self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
+        self._copy_seconds += time.perf_counter() - began
+
     def move(self, source: int, target: int) -> None:
         """One token's rows, within a block."""
         block, size = source // self.block_size % self.num_blocks, self.block_size
@@ -115,10 +127,7 @@ class LayerCache(LayerState):
         """A copy of the rows that are held, up to position ``stop``."""
         first = min(max(self.first, start), stop)
         arrays = [np.empty(t.shape(stop - first), t.dtype) for t in self.tensors]
-        rows = LayerRows(self.tensors, self.sliding_window, first, arrays)
-        for pairs in self._beside(rows, first, stop):
-            kvcopy.Plan([(held, copy) for copy, held in pairs], _TOKEN_AXIS).run()
-        return rows
+        return self._read_into(arrays, first, stop)
 
     def dense(self, stop: int) -> LayerRows:
         if self.num_blocks == 1 and not self.first:  # it has that form already
@@ -142,11 +151,13 @@ class LayerCache(LayerState):
             self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
         self._copy_seconds += time.perf_counter() - began
 
-    def place(self, rows: LayerRows, stop: int, end_slot: int) -> None:
-        """Copies ``rows`` into the first block, so that position ``stop`` falls on ``end_slot``."""
-        self._make_room(end_slot)
-        targets = (view[:, :, end_slot - (stop - rows.first) : end_slot] for view in self._views)
-        kvcopy.Plan(zip(rows.views(stop), targets, strict=True), _TOKEN_AXIS).run()
+    def place(self, source: LayerCache, start: int, stop: int, slot: int) -> None:
+        """Copies what ``source`` holds of these positions to its one block, from ``slot`` on."""
+        first, end = min(max(source.first, start), stop), slot + stop - start
+        self._make_room(end)
+        pairs = zip(self.tensors, self._views, strict=True)
+        targets = [t.by_token(view[:, :, end - (stop - first) : end]) for t, view in pairs]
+        source._read_into(targets, first, stop)
 
     def inputs(self, first: int, blocks: int, five_axes: bool) -> dict[int, ov.Tensor]:
         """A run of blocks, as the first inputs of a model. A fifth axis follows the heads."""
@@ -162,6 +173,12 @@ class LayerCache(LayerState):
         """The time that copies into this layer have taken since it was last asked for."""
         seconds, self._copy_seconds = self._copy_seconds, 0.0
         return seconds
+
+    def _read_into(self, arrays: list[np.ndarray], first: int, stop: int) -> LayerRows:
+        rows = LayerRows(self.tensors, self.sliding_window, first, arrays)
+        for pairs in self._beside(rows, first, stop):
+            kvcopy.Plan([(held, copy) for copy, held in pairs], _TOKEN_AXIS).run()
+        return rows
 
     def _lies_like(self, other: LayerCache, blocks: int) -> bool:
         """Whether its first blocks can be copied whole, which is quicker than row by row."""
@@ -184,6 +201,8 @@ class LayerCache(LayerState):
         if known is None or known[1] != block:
             targets = (view[block : block + 1] for view in self._views)
             plan = kvcopy.Plan(zip(sources, targets, strict=True), _TOKEN_AXIS)
+            if known is None and len(self._plans) == _MOST_PLANS:
+                self._plans.clear()
             known = self._plans[id(sources)] = sources, block, plan
         return known[2]
 
@@ -321,12 +340,6 @@ class KVCache(State):
                 self.recurrent.restore(source.state_at(length))
             self.recurrent.wanted = set()
             self.checkpoints = {n: each for n, each in source.checkpoints.items() if n <= length}
-
-
-def unscaled_values(rows: dict[str, np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """The values in ``LayerRows.by_role``, from whole numbers and their scales."""
-    largest = np.finfo(dtype).max
-    return (rows["value"] * rows["value_scale"]).clip(-largest, largest).astype(dtype)
 
 
 def first_visible(position: int, sliding_window: int) -> int:

@@ -65,10 +65,10 @@ def context_limit(
     def needed(window: int) -> float:
         if graphs.form.call_out:
             return cache(window)
-        # The smaller windows have caches too. A model has one layer's scores, keys and values.
+        # Prefill has a window of its own. A model has one layer's scores, keys and values in fp16.
         layer = geometry.layers[0]
-        scratch = 3 * 4 * (layer.heads * rows + 2 * layer.kv_heads * layer.key_size)
-        return 1.5 * cache(window) + window * scratch
+        scratch = 2 * 2 * layer.heads * (min(rows, window // 2) + layer.key_size)
+        return 2 * cache(window) + window * scratch
 
     if wanted is None:
         budget = memory.for_caches(graphs)

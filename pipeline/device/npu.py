@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from pipeline.graph.spec import Geometry, GraphForm
 from pipeline.ir.weights import WeightFormat
 
 # Decoding is bound by reading the weights, so a few more rows should cost little.
-_ROWS = Rows(decode=1, prefill=(128,), balance=64, drafting_decode=8)
-_WINDOWS = (1024, 4096, 16384)
+_ROWS = Rows(decode=1, prefill=(128, 1024), balance=64, drafting_decode=8)
+_WINDOWS = (1024, 2048, 4096, 8192, 16384)
 _WEIGHT_FORMATS = (
     WeightFormat("int4", quantised=True, group=128),
     WeightFormat("int4", quantised=True),
@@ -25,6 +24,7 @@ _WEIGHT_FORMATS = (
     WeightFormat("fp16"),
     WeightFormat("fp32"),
 )
+_NF4, _WITHOUT_NF4 = WeightFormat("nf4", quantised=True), ("3700", "3720")
 _HIGHER_PRECISION = "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm"
 _PLATFORM_PARAMETERS = {
     "4000": " optimization-level=3",
@@ -70,10 +70,10 @@ def runs_on(properties: Properties) -> list[str]:
     return [name.strip() for name in str(properties.get("NPUW_DEVICES", "NPU")).split(",")]
 
 
-def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None) -> Profile:
+def npu_profile(npu: Npu, overrides: Properties) -> Profile:
+    """It holds no lambda, so that it can be sent to a child process."""
     overrides = {name: as_text(value) for name, value in overrides.items()}
     devices = runs_on(overrides)
-    top = max(_WINDOWS[-1], ceil((max_context or 0) / 64) * 64)
     return Profile(
         device="NPU",
         label="NPU" if devices == ["NPU"] else f"{' or '.join(devices)} (through the NPU plugin)",
@@ -85,10 +85,10 @@ def npu_profile(npu: Npu, overrides: Properties, max_context: int | None = None)
         ),
         int4_groups=(128,),
         rows=partial(_rows, npu),
-        windows=(*_WINDOWS[:-1], top),
-        properties=lambda role, geometry: {**_properties(npu, role, geometry), **overrides},
+        windows=_WINDOWS,
+        properties=partial(_overridden, npu, overrides),
         allocate=_device_zeros if "NPU" in devices else mapped_zeros,
-        weight_formats=_WEIGHT_FORMATS,
+        weight_formats=_WEIGHT_FORMATS + (() if npu.platform in _WITHOUT_NF4 else (_NF4,)),
         gguf_weights="int8",
         target=(npu.platform, npu.driver, str(npu.compiler)),
         helpers={"CPU": {"INFERENCE_PRECISION_HINT": "f32"}} if "CPU" in devices else {},
@@ -106,6 +106,10 @@ def _rows(npu: Npu, geometry: Geometry) -> Rows:
 
 def _is_grouped(geometry: Geometry) -> bool:
     return any(format_.group for format_ in geometry.weight_formats)
+
+
+def _overridden(npu: Npu, overrides: Properties, role: Role, geometry: Geometry) -> Properties:
+    return {**_properties(npu, role, geometry), **overrides}
 
 
 def _properties(npu: Npu, role: Role, geometry: Geometry) -> dict[str, str]:

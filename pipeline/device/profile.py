@@ -38,7 +38,7 @@ class Profile:
     form: GraphForm
     int4_groups: tuple[int, ...]  # for exports, best first
     rows: Callable[[Geometry], Rows]
-    # The default context is the largest of these that fits. Inline attention has a model for each.
+    # The default context is the largest of these that fits. Each is twice the one before.
     windows: tuple[int, ...]
     properties: Callable[[Role, Geometry], Properties]
     allocate: Allocator

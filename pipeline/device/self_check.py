@@ -1,17 +1,18 @@
-"""Runs one fixed probe on a device and on the CPU, and says whether they agree.
+"""Runs one fixed probe on a device and on the CPU, and says whether they agree in a window.
 
-The probe starts on an empty cache, and then fills the last slots of each window. The slots before
-those are not computed: both sides get the same copies of the CPU's first rows.
+The probe fills the window's last slots. The slots before those are not computed: both sides get the
+same copies of the CPU's first rows. In the first window it also starts on an empty cache.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 
 from pipeline.device.executor import Call, Executor, Part
-from pipeline.device.kv_cache import LayerRows, Snapshot, unscaled_values
+from pipeline.device.kv_cache import LayerRows, Snapshot
 from pipeline.device.shapes import Shapes
 from pipeline.errors import NumericalError
 from pipeline.graph.static import Graphs
@@ -29,6 +30,7 @@ class Verdict:
     logit_error: float  # the largest that was seen
     row_error: float  # of the first layer's keys and values, as they arrived in the cache
     failure: str | None
+    call_seconds: dict[str, float] = field(default_factory=dict)  # on the device, by rows
 
 
 @dataclass(frozen=True)
@@ -49,21 +51,29 @@ class _Outcome:
     where: str
     logits: np.ndarray
     rows: Rows
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 def self_check(
-    shapes: Shapes, vocabulary: int, cpu: Callable[[], Executor], device: Callable[[], Executor]
+    shapes: Shapes,
+    window: int,
+    vocabulary: int,
+    cpu: Callable[[], Executor],
+    device: Callable[[], Executor],
 ) -> Verdict:
     """Opens the executors one after the other, so that memory need not hold both."""
-    passages = _probe(shapes, vocabulary)
-    expected, filler = _expect(cpu(), passages)
+    opening, *passages = _probe(shapes, window, vocabulary)
+    reference_executor = cpu()
+    from_empty = list(_run(reference_executor, opening, [], own_rows=False))
+    filler = from_empty[0].rows
+    expected = [each for p in passages for each in _run(reference_executor, p, filler, False)]
+    del reference_executor
+    if window == shapes.windows[0]:
+        passages, expected = [opening, *passages], from_empty + expected
     executor = device()
-    found = (
-        outcome
-        for passage in passages
-        for outcome in _run(executor, passage, filler, own_rows=True)
-    )
+    found = (each for p in passages for each in _run(executor, p, filler, own_rows=True))
     logit_error = row_error = 0.0
+    seconds: dict[str, float] = {}
     for ours, reference in zip(found, expected, strict=True):
         arrays = [ours.logits, *(array for layer in ours.rows for array in layer.values())]
         if not all(np.isfinite(array).all() for array in arrays):
@@ -71,7 +81,7 @@ def self_check(
         logit_error = max(logit_error, _error(_centred(ours.logits), _centred(reference.logits)))
         # Deeper rows of single tokens can differ widely by rounding alone. The logits read them.
         first = ours.rows[0]
-        for role, wanted in _with_roles(reference.rows[0], first).items():
+        for role, wanted in reference.rows[0].items():
             row_error = max(row_error, _error(first[role][0], wanted[0]))
         for what, error, tolerance in (
             ("logits", logit_error, LOGIT_TOLERANCE),
@@ -83,17 +93,17 @@ def self_check(
                     f"and {tolerance:.0%} is allowed"
                 )
                 return Verdict(logit_error, row_error, failure)
-    return Verdict(logit_error, row_error, None)
+        seconds |= ours.seconds
+    return Verdict(logit_error, row_error, None, seconds)
 
 
-def _probe(shapes: Shapes, vocabulary: int) -> list[_Passage]:
+def _probe(shapes: Shapes, window: int, vocabulary: int) -> list[_Passage]:
+    """The first starts on an empty cache."""
     generator = np.random.RandomState(0)  # the one whose numbers are the same in every numpy
-    prefill, decode = shapes.prefill_rows[-1], shapes.decode_rows
+    prefill, decode = shapes.prefill_rows[0], shapes.decode_rows
+    room = min(window, shapes.max_context)
 
-    def passage(window: int, at_end: bool) -> _Passage:
-        room = min(window, shapes.max_context)
-        # A full prefill call, a decode call with spare rows, and one without.
-        sizes = [(prefill, min(prefill, max(1, room // 2))), (decode, 1), (decode, decode)]
+    def passage(sizes: list[tuple[int, int]], at_end: bool) -> _Passage:
         ends = [end for end in accumulate(count for _, count in sizes) if end <= room]
         phrase = generator.randint(vocabulary // 100, vocabulary // 8 + 2, _PHRASE)
         tokens = np.resize(phrase, ends[-1]).tolist()
@@ -103,32 +113,31 @@ def _probe(shapes: Shapes, vocabulary: int) -> list[_Passage]:
         ]
         return _Passage(window, room - ends[-1] if at_end else 0, calls)
 
-    return [passage(shapes.windows[0], False), *(passage(w, True) for w in shapes.windows)]
-
-
-def _expect(cpu: Executor, passages: list[_Passage]) -> tuple[list[_Outcome], Rows]:
-    """The CPU's logits do not depend on its shapes, so it keeps to its own."""
-    outcomes = list(_run(cpu, passages[0], [], own_rows=False))
-    filler = outcomes[0].rows
-    for passage in passages[1:]:
-        outcomes += _run(cpu, passage, filler, own_rows=False)
-    return outcomes, filler
+    # A full prefill call, a decode call with spare rows, and one without.
+    usual = [(prefill, min(prefill, max(1, room // 2))), (decode, 1), (decode, decode)]
+    wide = [shape.rows for shape in shapes.models(window) if shape.rows > max(prefill, decode)]
+    at_end = [usual, *([(rows, min(rows, room))] for rows in wide)]
+    return [passage(usual, False), *(passage(sizes, True) for sizes in at_end)]
 
 
 def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) -> Iterator[_Outcome]:
-    cache = executor.new_cache(passage.window)
+    """The CPU keeps to its own rows."""
+    cache = executor.new_cache(executor.shapes.cache_slots(passage.window))
     if passage.start:
         cache.load(_filled(executor.graphs, filler, passage.start), passage.start)
     length = passage.start + sum(len(call.tokens) for call in passage.calls)
     for call in passage.calls:
-        first, logits = len(cache.tokens), []
+        first, logits, seconds = len(cache.tokens), [], {}
         where = f"a {call.rows}-token call at slot {first:,} of {passage.window:,}"
         rows = call.rows if own_rows else executor.shapes.rows[-1]
         for start in range(0, len(call.tokens), rows):
             chunk = call.tokens[start : start + rows]
             wanted = range(max(len(call.tokens) - _LOGIT_ROWS - start, 0), len(chunk))
             try:
-                executor.run(Call([Part(cache, chunk, len(wanted))], rows, length))
+                for _ in range(1 + own_rows):  # the first time includes setting up
+                    began = time.perf_counter()
+                    executor.run(Call([Part(cache, chunk, len(wanted))], rows, length))
+                seconds[str(rows)] = time.perf_counter() - began
             except NumericalError:
                 if not own_rows:  # on the CPU, so the model itself is at fault
                     raise
@@ -141,6 +150,7 @@ def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) ->
             where,
             np.array(logits)[None],
             [layer.read(stop, first).by_role(stop) for layer in cache.layers],
+            seconds,
         )
 
 
@@ -151,17 +161,9 @@ def _filled(graphs: Graphs, filler: Rows, length: int) -> Snapshot:
     layers = []
     for index, layer in enumerate(graphs.geometry.layers):
         tensors = graphs.layer_tensors(index)
-        sources = _with_roles(filler[index], [tensor.role for tensor in tensors])
-        arrays = [tensor.by_token(sources[tensor.role][:, :, order]) for tensor in tensors]
+        arrays = [tensor.by_token(filler[index][tensor.role][:, :, order]) for tensor in tensors]
         layers.append(LayerRows(tensors, layer.sliding_window, 0, arrays))
     return Snapshot(layers, [0] * length)
-
-
-def _with_roles(rows: dict[str, np.ndarray], roles: Collection[str]) -> dict[str, np.ndarray]:
-    """The CPU's rows, for a cache that may keep no scales beside its fp16 values."""
-    if "value_scale" in roles:
-        return rows
-    return {"key": rows["key"], "value": unscaled_values(rows, rows["key"].dtype)}
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

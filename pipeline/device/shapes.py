@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import count, takewhile
 from math import ceil, inf
 
 from pipeline.config import Config
 from pipeline.device.kv_cache import BLOCK_SIZE
 from pipeline.device.memory import Memory, context_limit
 from pipeline.device.profile import Profile
-from pipeline.graph.static import Graphs
+from pipeline.graph.static import Graphs, Shape
 
-_WINDOW_STEP = 64
+_ALIGNMENT = 64  # slots. Intel's own pipeline attends over a multiple of this.
 _WIDEST_FOR_DRAFTS = 16  # rows; few drafts are long enough to pay for more
 
 
@@ -18,7 +19,7 @@ _WIDEST_FOR_DRAFTS = 16  # rows; few drafts are long enough to pay for more
 class Shapes:
     decode_rows: int
     prefill_rows: tuple[int, ...]  # narrowest first
-    windows: tuple[int, ...]  # the numbers of slots that a call can attend over
+    windows: tuple[int, ...]  # the numbers of tokens that a cache is made for
     max_context: int
     balance: float  # as in the profile's rows
     cache_budget: float = inf  # bytes, for the running KV caches and the kept ones together
@@ -39,6 +40,25 @@ class Shapes:
     def window_for(self, slots: int) -> int:
         return next(window for window in self.windows if window >= slots)
 
+    def models(self, window: int) -> list[Shape]:
+        """Those with inline attention for this window. All attend over the same slots."""
+        narrow = max(self.decode_rows, self.prefill_rows[0])
+        slots = _aligned(window + narrow)
+        return [Shape(rows, slots) for rows in self.rows if rows <= max(narrow, window // 2)]
+
+    def cache_slots(self, window: int) -> int:
+        """The size of a sequence's cache. With inline attention, the decode model's own."""
+        return self.models(window)[0].slots - self.decode_rows if self.shares_window else window
+
+    def prompt_rows(self, cached: int, tokens: int, limit: int) -> tuple[int, ...]:
+        """The rows that can take some of ``tokens``, in a window of up to ``limit``."""
+        if not self.shares_window:
+            return tuple(self.rows)
+        narrow = max(self.decode_rows, self.prefill_rows[0])
+        # A wide call must be full, or it would attend over far more slots than are in use.
+        fitting = (shape.rows for shape in self.models(limit) if cached <= shape.past)
+        return tuple(rows for rows in fitting if rows <= max(narrow, tokens))
+
 
 def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memory) -> Shapes:
     defaults = profile.rows(graphs.geometry)
@@ -52,8 +72,9 @@ def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memo
     if graphs.form.call_out:
         windows = tuple(range(BLOCK_SIZE, limit + BLOCK_SIZE, BLOCK_SIZE))
     else:
-        top = ceil(limit / _WINDOW_STEP) * _WINDOW_STEP
-        windows = (*(window for window in profile.windows if window < top), top)
+        top, smallest = _aligned(limit), profile.windows[0]
+        windows = (*takewhile(top.__gt__, (smallest << n for n in count())), top)
+        prefill_rows = (prefill_rows[0], *(rows for rows in prefill_rows[1:] if rows <= top // 2))
     return Shapes(
         decode_rows,
         prefill_rows,
@@ -64,6 +85,10 @@ def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memo
         shares_window=not graphs.form.call_out,
         head_rows=defaults.head,
     )
+
+
+def _aligned(slots: int) -> int:
+    return ceil(slots / _ALIGNMENT) * _ALIGNMENT
 
 
 def cheapest_rows(row_counts: tuple[int, ...], balance: float, tokens: int) -> int:

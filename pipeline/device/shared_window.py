@@ -1,4 +1,8 @@
-"""Lets several sequences use a model with inline attention, which reads only one cache."""
+"""The cache that a model with inline attention reads, where it cannot read a sequence's own.
+
+That is so for a prefill model, whose cache has another size, for several sequences in one call, and
+for a cache in the CPU's blocks.
+"""
 
 import weakref
 from dataclasses import dataclass
@@ -33,7 +37,7 @@ class SharedWindow:
             start, stop, first_slot = len(slots), len(cache.tokens), self._used
             self._used += stop - start
             for own, shared in zip(cache.layers, self.cache.layers, strict=True):
-                shared.place(own.read(stop, start), stop, self._used)
+                shared.place(own, start, stop, first_slot)
             slots = np.concatenate([slots, np.arange(first_slot, self._used)])
             self._placed[cache] = _Placed(list(cache.tokens), cache.rope_step, slots)
         return [self._placed[cache].slots for cache in caches]

@@ -1,14 +1,16 @@
-"""Reports on this machine, then checks and times a model on it. Also manages the cache."""
+"""Reports on this machine, then checks and times a model on its devices. Also manages the cache."""
 
 import argparse
 import json
+import time
 from collections.abc import Iterable
 
 from pipeline import PipelineError
 from pipeline.api import DiskCache
 from pipeline.cli import add_model_arguments, open_pipeline, printable, run_command
 from pipeline.doctor import display
-from pipeline.doctor.report import Report, machine_report, model_report, timing_report
+from pipeline.doctor.privacy import without_user
+from pipeline.doctor.report import Report, compare, machine_report, model_report, timing_report
 
 
 def main() -> int:
@@ -32,24 +34,42 @@ def main() -> int:
             machine = machine_report(cache)
             show(machine, display.machine_lines(machine))
             if not args.no_model:
-                model = _try_model(args)
+                model = _try_model(args, args.device, args.self_check and "again")
                 show({"model": model}, display.model_lines(model))
+                if args.device.lower() == "auto" and model["npu"] and not args.compile:
+                    comparison = compare({"NPU": model["timing"]} | _other_timings(args))
+                    show(comparison, display.comparison_lines(comparison))
                 return int(model["npu_failed"])
     except PipelineError as error:
         report["error"] = str(error)
         raise
     finally:  # a bug report is wanted most when something failed
         if args.json:
+            if not args.list and args.remove is None:
+                report = without_user(report, args.model, args.draft, args.cache_dir)
             print(json.dumps(report, indent=2), flush=True)
     return 0
 
 
-def _try_model(args: argparse.Namespace) -> Report:
-    with open_pipeline(args, self_check=args.self_check and "again") as llm:
+def _try_model(args: argparse.Namespace, device: str, self_check: bool | str) -> Report:
+    started = time.perf_counter()
+    with open_pipeline(args, device=device, self_check=self_check) as llm:
+        opening_seconds = time.perf_counter() - started
+        llm.compile_all()
         if args.compile:
-            llm.compile_all()
             return model_report(llm)
-        return model_report(llm) | {"timing": timing_report(llm)}
+        timing = timing_report(llm) | {"opening_seconds": opening_seconds}
+        return model_report(llm) | {"timing": timing}
+
+
+def _other_timings(args: argparse.Namespace) -> dict[str, Report]:
+    """The rows and the NPU's properties were chosen for the NPU."""
+    own = [(name, value) for name, value in args.properties or () if not name.startswith("NPU")]
+    on_cpu = vars(args) | {"properties": own, "prefill_rows": None, "decode_rows": None}
+    return {
+        "NPU+CPU": _try_model(args, "NPU+CPU", args.self_check)["timing"],
+        "CPU": _try_model(argparse.Namespace(**on_cpu), "CPU", False)["timing"],
+    }
 
 
 def _parser() -> argparse.ArgumentParser:

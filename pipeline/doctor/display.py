@@ -1,11 +1,11 @@
 """The reports as lines of text."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from pipeline.cli.tables import size
-from pipeline.doctor.report import Report
+from pipeline.doctor.report import USUAL_REPLY_TOKENS, Report
 
-_WINDOWS_LISTED = 3  # an NPU has no more; the CPU's are evenly spaced
 _BACKENDS = {
     "native": "native (C)",
     "copy_to": "copy_to, the slower fallback. Install with a C compiler, and unset KVCOPY_BACKEND.",
@@ -43,15 +43,18 @@ def model_lines(model: Report) -> Iterator[str]:
     else:
         yield _line("Self-check", "is for the NPU" if model["device"] == "CPU" else "skipped")
     if timing := model.get("timing"):
-        yield _line(
-            "Timing",
-            f"first token in {timing['first_token_seconds']:.2f} s for {timing['prompt_tokens']} "
-            f"tokens, then {timing['tokens_per_second']:.1f} tokens/s",
-        )
+        yield _line("Timing", _timing(timing))
     elif model["device"] == "CPU":
         yield _line("Compiled", "without error, and not kept. The graphs and the probe are cached")
     else:
-        yield _line("Compiled", "every shape is in the cache")
+        yield _line("Compiled", "every window that has passed is in the cache")
+
+
+def comparison_lines(report: Report) -> Iterator[str]:
+    for device, timing in report["timings"].items():
+        turn = f"{timing['turn_seconds']:.1f} s with a reply of {USUAL_REPLY_TOKENS}"
+        yield _line(f"--device {device}", f"{_timing(timing)}: {turn}")
+    yield _line("Recommended", f"--device {report['recommended']}")
 
 
 def entry_lines(entries: list[Report], verb: str) -> Iterator[str]:
@@ -61,8 +64,15 @@ def entry_lines(entries: list[Report], verb: str) -> Iterator[str]:
     yield f"{verb} {size(sum(entry['bytes'] for entry in entries))} in {len(entries)} entries."
 
 
+def _timing(timing: Report) -> str:
+    return (
+        f"first token in {timing['first_token_seconds']:.2f} s for {timing['prompt_tokens']} "
+        f"tokens, then {timing['tokens_per_second']:.1f} tokens/s"
+    )
+
+
 def _windows(windows: Sequence[int]) -> str:
-    if len(windows) <= _WINDOWS_LISTED:
+    if len({b - a for a, b in pairwise(windows)}) > 1 or len(windows) < 4:
         return " / ".join(f"{window:,}" for window in windows)
     return f"{windows[0]:,} to {windows[-1]:,}, in steps of {windows[1] - windows[0]:,}"
 

@@ -149,7 +149,7 @@ class Choice:
         if not isinstance(self.executor, CallOutExecutor):
             raise InvalidInput(
                 "A draft head reads hidden states, which only a model on the CPU gives. "
-                "Choose device='CPU', or a draft model."
+                "Choose device='NPU+CPU' or 'CPU', or a draft model."
             )
         return self.executor
 

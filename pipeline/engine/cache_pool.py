@@ -22,14 +22,14 @@ class CachePool:
         self._busy: list[KVCache] = []
         self._idle: list[KVCache] = []  # least recently used first
         self._latest: KVCache | None = None
-        graphs, rows = executor.graphs, executor.shapes.rows[-1]
-        self._bytes_for = memoised(lambda window: window and cache_bytes(graphs, window, rows))
+        graphs, rows, slots = executor.graphs, self._shapes.rows[-1], self._shapes.cache_slots
+        self._bytes_for = memoised(lambda size: size and cache_bytes(graphs, slots(size), rows))
 
     @property
     def latest(self) -> KVCache:
         """The one that was used last."""
         if self._latest is None:
-            self.release(self._new(1))
+            self.release(self._new(1, self._executor))
         assert self._latest is not None
         return self._latest
 
@@ -59,7 +59,7 @@ class CachePool:
         parting = max((shared_length(wanted, each.tokens) for each in recurrent), default=0)
         cache = max(self._idle, key=lambda idle: idle.reusable(wanted, rope_step), default=None)
         if cache is None:
-            cache, count = self._new(len(tokens)), 0
+            cache, count = self._new(len(tokens), self._executor), 0
         else:
             count = cache.reusable(wanted, rope_step)
             self._idle.remove(cache)
@@ -79,11 +79,11 @@ class CachePool:
         self._keep_within_budget()
         return cache
 
-    def fitted(self, cache: KVCache, slots: int) -> KVCache:
-        """``cache``, or a copy that takes its place, for a call that ends at ``slots``."""
-        window = self._shapes.window_for(slots)
-        if not self._suits(cache, window):
-            cache = self._loaded(cache, cache, len(cache.tokens), window)
+    def fitted(self, cache: KVCache, slots: int, owner: Executor | None = None) -> KVCache:
+        """``cache``, or a copy in the layout of ``owner``, for a call that ends at ``slots``."""
+        owner = owner or self._executor
+        if not owner.takes(cache, owner.shapes.window_for(slots)):
+            cache = self._loaded(cache, cache, len(cache.tokens), slots, owner)
         self._latest = cache
         return cache
 
@@ -111,7 +111,6 @@ class CachePool:
     def reset(self) -> None:
         """No cache may be busy. One keeps its memory, because getting it again takes longer."""
         self._kept.clear()
-        self._executor.clear()
         self._idle = [self.latest]
         self.latest.clear()
 
@@ -142,22 +141,26 @@ class CachePool:
         found = [(state, state.reusable(wanted, rope_step)) for state in self._states]
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
-    def _suits(self, cache: KVCache, window: int) -> bool:
-        """A model with inline attention takes a cache of exactly its own window."""
-        return cache.slots == window if self._shapes.shares_window else cache.slots >= window
-
-    def _new(self, slots: int) -> KVCache:
+    def _new(self, slots: int, owner: Executor) -> KVCache:
         """Only the first has room for the whole context: Windows charges for unused pages too."""
-        shapes = self._shapes
+        shapes = owner.shapes
         if not shapes.shares_window:
             slots = min(2 * slots, shapes.max_context) if self._busy else shapes.max_context
-        return self._executor.new_cache(shapes.window_for(slots))
+        return owner.new_cache(shapes.cache_slots(shapes.window_for(slots)))
 
-    def _loaded(self, cache: KVCache, source: State, count: int, window: int = 0) -> KVCache:
-        window = window or self._shapes.window_for(count)
-        if not self._suits(cache, window):
+    def _loaded(
+        self,
+        cache: KVCache,
+        source: State,
+        count: int,
+        slots: int = 0,
+        owner: Executor | None = None,
+    ) -> KVCache:
+        owner = owner or self._executor
+        window = owner.shapes.window_for(slots or count)
+        if not owner.takes(cache, window):
             place = self._busy.index(cache)
-            larger = self._new(window)
+            larger = self._new(window, owner)
             larger.load(source, count)
             larger.want_checkpoints(
                 cache.recurrent.wanted if cache.recurrent and source is cache else ()

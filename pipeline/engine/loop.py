@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pipeline.device.callbacks import signals_deferred
 from pipeline.device.executor import Call, Executor, Part
 from pipeline.device.kv_cache import Snapshot
+from pipeline.device.routing import Route, Router
 from pipeline.drafting.drafter import Draft, Drafter, Sources
 from pipeline.engine.admission import Admission
 from pipeline.engine.cache_pool import CachePool
@@ -29,6 +31,7 @@ class _Share:
     """A sequence's rows in a call."""
 
     sequence: Sequence
+    executor: Executor
     prefills: bool
     part: Part
     first_row: int
@@ -72,17 +75,13 @@ class _Share:
 class Engine:
     """Any thread may ``add``. All else is for one thread at a time."""
 
-    def __init__(self, executor: Executor, spare_cache_bytes: int, sources: Sources | None) -> None:
+    def __init__(self, router: Router, spare_cache_bytes: int, sources: Sources | None) -> None:
         """Without ``sources``, nothing is drafted."""
-        geometry = executor.graphs.geometry
-        self.executor = executor
-        self.caches = CachePool(executor, spare_cache_bytes)
-        self._admission = Admission(self.caches, geometry.rope_step)
+        self.router, self.executor = router, router.executor
+        self.caches = CachePool(self.executor, spare_cache_bytes)
+        self._admission = Admission(self.caches, self.executor.graphs.geometry.rope_step)
         self.add = self._admission.add
-        # The clock may choose between graphs only where the choice cannot change a reply.
-        self._follows_timings = executor.profile.batch_invariant
-        self._costs = Costs(executor.shapes)
-        self._scheduler = Scheduler(executor.shapes, geometry.rope_switches, self._costs)
+        self._schedulers: WeakKeyDictionary[Executor, Scheduler] = WeakKeyDictionary()
         self.sources = sources
         self._last_drafter: Drafter | None = None  # it has read the chat so far
 
@@ -93,7 +92,9 @@ class Engine:
         with signals_deferred():
             ready = self._admission.ready()
             wanted = self._admission.wanted()
-            shares, rows = self._schedule(ready) if ready else ([], 0)
+        batch, route = self._batch(ready) if ready else ([], None)
+        with signals_deferred():
+            shares, rows = self._schedule(batch, route) if route else ([], 0)
         shares = shares if shares and self._run(shares, rows) else []
         with signals_deferred():
             for share in shares:
@@ -116,16 +117,18 @@ class Engine:
                 cache = self.caches.acquire(token_ids, most=0)
                 cache.prompt_length = length
             while (start := len(cache.tokens)) < length:
-                step = self._scheduler.schedule([Demand(start, length - start)])
+                (route,) = self.router.routes([range(start, length)])
+                executor, demand = route.executor, Demand(start, length - start)
+                step = self._scheduler(executor).schedule([demand], route.limit)
                 chunk = token_ids[start : start + step.counts[0]]
                 with signals_deferred():
-                    cache = self.caches.fitted(cache, start + len(chunk))
-                self.executor.run(Call([Part(cache, chunk, len(chunk))], step.rows, length))
-                for row, found in enumerate(self.executor.logits(range(len(chunk)))):
+                    cache = self.caches.fitted(cache, start + len(chunk), route.owner)
+                executor.run(Call([Part(cache, chunk, len(chunk))], step.rows, length))
+                for row, found in enumerate(executor.logits(range(len(chunk)))):
                     logits = np.empty((length, len(found)), "f4") if logits is None else logits
                     logits[start + row] = found
                 with signals_deferred():
-                    self.executor.commit(cache, 0, chunk)
+                    executor.commit(cache, 0, chunk)
                 record_copy(cache, "prefill", start)
         finally:
             if cache is not None:
@@ -138,10 +141,10 @@ class Engine:
     def prepare(self, length: int, wanted: Callable[[], bool]) -> None:
         """While ``wanted()``, loads for a turn after ``length`` tokens, or the cached ones."""
         start = length or len(self.caches.latest.tokens)
-        self.executor.load(wanted, start)
+        self.router.load(wanted, start)
         if sources := self.sources:
-            predictor = sources.predictor
-            if predictor and self._guess_pays(start, 1, [], 1, predictor.usual_chance):
+            predictor, scheduler = sources.predictor, self._scheduler(self.executor)
+            if predictor and self._guess_pays(scheduler, start, 1, [], 1, predictor.usual_chance):
                 sources.load(wanted)
             elif wanted():
                 sources.phrases()
@@ -159,47 +162,60 @@ class Engine:
     def reset(self) -> None:
         self._admission.reset()
         self.caches.reset()
+        self.router.clear()
         self._last_drafter = None
+
+    def _scheduler(self, executor: Executor) -> Scheduler:
+        if executor not in self._schedulers:
+            shapes, switches = executor.shapes, executor.graphs.geometry.rope_switches
+            self._schedulers[executor] = Scheduler(shapes, switches, Costs(shapes))
+        return self._schedulers[executor]
 
     def _run(self, shares: list[_Share], rows: int) -> bool:
         """Whether it has worked."""
-        sequences, began = [share.sequence for share in shares], time.perf_counter()
+        sequences, executor = [share.sequence for share in shares], shares[0].executor
+        began = time.perf_counter()
         try:
-            self.executor.run(Call([s.part for s in shares], rows, len(sequences[0].token_ids)))
+            executor.run(Call([s.part for s in shares], rows, len(sequences[0].token_ids)))
         except Exception as error:
             _blame(sequences, error)
             return False
-        if self._follows_timings:
-            timed = zip(shares, self.executor.attention_seconds, strict=True)
+        # The clock may choose between graphs only where the choice cannot change a reply.
+        if executor.profile.batch_invariant:
+            timed = zip(shares, executor.attention_seconds, strict=True)
             parts = [(len(s.part.cache.tokens), len(s.part.token_ids), spent) for s, spent in timed]
-            self._costs.record(rows, time.perf_counter() - began, parts)
+            self._scheduler(executor).costs.record(rows, time.perf_counter() - began, parts)
         return True
 
-    def _schedule(self, ready: list[Sequence]) -> tuple[list[_Share], int]:
-        batch = self._batch(ready)
+    def _batch(self, ready: list[Sequence]) -> tuple[list[Sequence], Route | None]:
+        """Those that can share a call with the one that has waited longest, and its device."""
+        if alone := next((sequence for sequence in ready if sequence.runs_alone), None):
+            alone.runs_alone, ready = False, [alone]
         try:
-            return self._shares(batch)
+            routes = self.router.routes([range(s.num_computed, len(s.token_ids)) for s in ready])
+        except Exception as error:  # the CPU cannot take over
+            _blame(ready, error)
+            return [], None
+        first, route, batch = ready[0].held_cache, routes[0], []
+        free = route.limit
+        for sequence, own in zip(ready, routes, strict=True):
+            cache = sequence.held_cache
+            fits = cache.rope_step == first.rope_step and len(cache.tokens) <= free
+            if fits and own.executor is route.executor:
+                batch.append(sequence)
+                free -= len(cache.tokens) if route.executor.shapes.shares_window else 0
+        return batch, route
+
+    def _schedule(self, batch: list[Sequence], route: Route) -> tuple[list[_Share], int]:
+        try:
+            return self._shares(batch, route)
         except Exception as error:  # of a grammar, or for want of memory
             _blame(batch, error)
             return [], 0
 
-    def _batch(self, ready: list[Sequence]) -> list[Sequence]:
-        """Those that can share a call with the one that has waited longest."""
-        first = next((sequence for sequence in ready if sequence.runs_alone), ready[0])
-        if first.runs_alone:
-            first.runs_alone = False
-            return [first]
-        shapes, batch = self.executor.shapes, []
-        free = shapes.windows[-1]
-        for sequence in ready:
-            cache = sequence.held_cache
-            if cache.rope_step == first.held_cache.rope_step and len(cache.tokens) <= free:
-                batch.append(sequence)
-                free -= len(cache.tokens) if shapes.shares_window else 0
-        return batch
-
-    def _shares(self, batch: list[Sequence]) -> tuple[list[_Share], int]:
-        drafts = [self._drafts(each, batch) if each.decodes else [] for each in batch]
+    def _shares(self, batch: list[Sequence], route: Route) -> tuple[list[_Share], int]:
+        scheduler = self._scheduler(route.executor)
+        drafts = [self._drafts(scheduler, each, batch) if each.decodes else [] for each in batch]
         demands = [
             Demand(
                 each.num_computed,
@@ -211,7 +227,7 @@ class Engine:
             )
             for each, drafted in zip(batch, drafts, strict=True)
         ]
-        step, shares, row = self._scheduler.schedule(demands), [], 0
+        step, shares, row = scheduler.schedule(demands, route.limit), [], 0
         for sequence, demand, drafted, count in zip(
             batch, demands, drafts, step.counts, strict=True
         ):
@@ -220,58 +236,71 @@ class Engine:
             if count:
                 known = sequence.token_ids[demand.start : demand.start + count]
                 taken = sorted(drafted[: count - len(known)], key=lambda d: d.is_alternative)
-                sequence.cache = self.caches.fitted(sequence.held_cache, demand.start + count)
+                end = demand.start + count
+                sequence.cache = self.caches.fitted(sequence.held_cache, end, route.owner)
                 samples, unscored = count >= demand.known, sequence.unscored(count)
                 num_logits = count - unscored.start if unscored else samples * (1 + len(taken))
                 replaces = [len(known) + d.depth for d in taken if d.is_alternative]
                 part = Part(sequence.cache, known + [d.token for d in taken], num_logits, replaces)
                 by_row = dict(enumerate(taken, row + len(known)))
-                shares.append(_Share(sequence, sequence.prefills, part, row, samples, by_row))
+                shares.append(
+                    _Share(sequence, route.executor, sequence.prefills, part, row, samples, by_row)
+                )
                 row += count
         return shares, step.rows
 
-    def _drafts(self, sequence: Sequence, batch: list[Sequence]) -> list[Draft]:
+    def _drafts(
+        self, scheduler: Scheduler, sequence: Sequence, batch: list[Sequence]
+    ) -> list[Draft]:
         if (sources := self.sources) is None:
             return []
-        scheduler, start = self._scheduler, sequence.num_computed
+        start = sequence.num_computed
         room = scheduler.draft_room(start, sequence.tokens_allowed)
         if forced := sequence.forced():
             return [Draft(token, 1.0, depth) for depth, token in enumerate(forced[:room])]
         if not scheduler.has_spare_rows(len(batch)):
+            return []
+        if self.executor.taps and not sequence.features:  # the NPU has read the prompt
             return []
         if sequence.drafter is None:  # only now, so that the first token does not wait
             sequence.drafter, self._last_drafter = self._last_drafter or Drafter(sources), None
             sequence.drafter.start(sequence.token_ids)
         if not all(each.decodes for each in batch):  # a prompt needs the rows and the time
             return sequence.drafts(room, pays=lambda *_: False)
-        return sequence.drafts(room, partial(self._guess_pays, start, len(batch)))
+        return sequence.drafts(room, partial(self._guess_pays, scheduler, start, len(batch)))
 
     def _guess_pays(
-        self, start: int, sequences: int, chances: abc.Sequence[float], reach: float, usual: float
+        self,
+        scheduler: Scheduler,
+        start: int,
+        sequences: int,
+        chances: abc.Sequence[float],
+        reach: float,
+        usual: float,
     ) -> bool:
         if not (self.sources and self.sources.predictor):
             return False
-        estimate = self.sources.predictor.cost * self._costs.layers(1)
-        cost = (self._costs.are_timed and self.sources.guess_seconds) or estimate
-        return self._scheduler.guess_pays(start, sequences, cost, chances, reach, usual)
+        estimate = self.sources.predictor.cost * scheduler.costs.layers(1)
+        cost = (scheduler.costs.are_timed and self.sources.guess_seconds) or estimate
+        return scheduler.guess_pays(start, sequences, cost, chances, reach, usual)
 
     def _score(self, share: _Share) -> None:
         unscored = share.sequence.unscored(share.known)
         try:
-            for logits in self.executor.logits([share.first_row + at for at in unscored]):
+            for logits in share.executor.logits([share.first_row + at for at in unscored]):
                 share.sequence.score(logits)
         except Exception as error:
             share.sequence.fail(error)
 
     def _sample(self, shares: list[_Share]) -> None:
-        shapes = self.executor.shapes
         while shares:
+            executor = shares[0].executor
             # The head's spare rows cost little, and another call costs much.
-            least = _LIKELY if len(shares) < shapes.head_rows[-1] else inf
+            least = _LIKELY if len(shares) < executor.shapes.head_rows[-1] else inf
             wanted = [(share, row) for share in shares for row in share.likely_rows(least)]
             going_on = list(shares)
             try:
-                found = self.executor.logits([row for _, row in wanted])
+                found = executor.logits([row for _, row in wanted])
                 for (share, row), logits in zip(wanted, found, strict=True):
                     if share in going_on and row == share.row and not share.sample(logits):
                         going_on.remove(share)
@@ -288,9 +317,11 @@ class Engine:
         alternatives = [row for row in share.kept if share.drafts[row].is_alternative]
         chain = share.known + len(share.kept) - len(alternatives)
         for row, count in [(first, chain), *((row, 1) for row in alternatives)]:
-            self.executor.commit(cache, row, share.part.token_ids[row - first :][:count])
-            if self.executor.taps:
-                sequence.features.extend(self.executor.features(slice(row, row + count)))
+            share.executor.commit(cache, row, share.part.token_ids[row - first :][:count])
+            if share.executor.taps:
+                sequence.features.extend(share.executor.features(slice(row, row + count)))
+            else:
+                sequence.features.clear()
         record_copy(cache, "prefill" if share.prefills else "decode", start)
         if share.prefills:
             sequence.report_progress()

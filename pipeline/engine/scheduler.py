@@ -38,19 +38,27 @@ class Step:
 
 class Scheduler:
     def __init__(self, shapes: Shapes, rope_switches: Sequence[int], costs: Costs) -> None:
-        self._shapes, self._rope_switches, self._costs = shapes, rope_switches, costs
+        self._shapes, self._rope_switches, self.costs = shapes, rope_switches, costs
         self._decode_rows = shapes.drafting_rows
         self._steps = 0
 
-    def schedule(self, demands: Sequence[Demand]) -> Step:
-        """Decoding sequences are served in the order given, so the caller rotates them."""
+    def schedule(self, demands: Sequence[Demand], limit: int | None = None) -> Step:
+        """Decoding sequences are served in the order given, so the caller rotates them.
+
+        ``limit`` is the largest window that is ready.
+        """
+        shapes = self._shapes
+        limit, cached = limit or shapes.windows[-1], sum(demand.start for demand in demands)
         self._steps += 1
         drafts = sorted(
             (-chance, index) for index, demand in enumerate(demands) for chance in demand.chances
         )
         decoding = [index for index, demand in enumerate(demands) if demand.decodes]
         if len(decoding) == len(demands):
-            return self._fastest(demands, drafts)
+            row_counts = (
+                shapes.prompt_rows(cached, 0, limit) if len(demands) > 1 else self._decode_rows
+            )
+            return self._fastest(demands, drafts, row_counts)
         drafts = [draft for draft in drafts if -draft[0] >= _LEAST_CHANCE_BESIDE_A_PROMPT]
         prompts = [index for index, demand in enumerate(demands) if not demand.decodes]
         by_age = self._steps % _OLDEST_PROMPT_EVERY == 0
@@ -60,17 +68,18 @@ class Scheduler:
                 demands[i].arrival,
             )
         )
-        prompt_tokens = sum(demands[index].known for index in prompts)
+        known = [min(demand.known, limit - demand.start) for demand in demands]
+        prompt_tokens = sum(known[index] for index in prompts)
         forced = [index for chance, index in drafts if chance == -1]
         tokens = len(decoding) + len(forced) + prompt_tokens
-        rows = cheapest_rows(tuple(self._shapes.rows), self._shapes.balance, tokens)
+        rows = cheapest_rows(shapes.prompt_rows(cached, tokens, limit), shapes.balance, tokens)
 
         # Prompts get at least half of the rows, however many sequences decode.
         counts, for_prompts = [0] * len(demands), min(prompt_tokens, (rows + self._steps % 2) // 2)
         for index in (decoding + forced)[: rows - for_prompts]:
             counts[index] += 1
         for index in prompts:
-            counts[index] = min(demands[index].known, rows - sum(counts))
+            counts[index] = min(known[index], rows - sum(counts))
         for _, index in drafts[len(forced) :][: rows - sum(counts)]:
             counts[index] += 1
         return Step(rows, counts)
@@ -96,7 +105,7 @@ class Scheduler:
         times = []  # for each number of drafts, if all the sequences have as many
         for count in range(1, self._decode_rows[-1] // sequences + 1):
             rows = next(rows for rows in self._decode_rows if rows >= count * sequences)
-            times.append(self._costs.layers(rows) / sequences + self._costs.attention(start, count))
+            times.append(self.costs.layers(rows) / sequences + self.costs.attention(start, count))
 
         def steps(
             chances: Sequence[float], reach: float, most: int
@@ -125,10 +134,12 @@ class Scheduler:
         end = min([end, *(switch for switch in self._rope_switches if switch > start)])
         return min(end - start - 1, self._decode_rows[-1] - 1, _LONGEST_DRAFT)
 
-    def _fastest(self, demands: Sequence[Demand], drafts: list[tuple[float, int]]) -> Step:
+    def _fastest(
+        self, demands: Sequence[Demand], drafts: list[tuple[float, int]], row_counts: Sequence[int]
+    ) -> Step:
         """The step that is expected to give the most tokens for its time."""
-        costs, best, best_rate = self._costs, Step(0, []), 0.0
-        for rows in self._shapes.rows if len(demands) > 1 else self._decode_rows:
+        costs, best, best_rate = self.costs, Step(0, []), 0.0
+        for rows in row_counts:
             served = min(rows, len(demands))
             counts = [1] * served + [0] * (len(demands) - served)
             tokens = float(served)

@@ -58,18 +58,17 @@ class AttentionBuilder:
         query, *new_rows = for_the_cache(layer, self._kv, inputs)
         results = self._extend_window(mixer.index, layer, new_rows) if mixer.writes else []
         keys, values = self._windows[mixer.index]
-
-        # Heads that share a key become extra rows, so the cache is never broadcast.
-        query = reshape(
-            ops.multiply(query, floats(layer.scale)), 1, layer.kv_heads, -1, layer.key_size
-        )
+        query = ops.multiply(query, floats(layer.scale))
+        transposed, mask = self._form.transposed_values, self._mask(layer)
+        if self._form.groups_as_rows:
+            return _by_row(_attend_in_groups(layer, query, keys, values, mask, transposed)), results
+        # The NPU's plugin knows attention by exactly these operations, with none between them.
+        keys = _for_each_head(layer, keys, -1, layer.key_size)
+        size = layer.value_size
+        values = _for_each_head(layer, values, *((size, -1) if transposed else (-1, size)))
         scores = capped(ops.matmul(query, keys, False, True), layer.soft_cap)
-        # One mask serves every head. A 0 keeps the number of slots.
-        scores = ops.reshape(scores, [1, layer.heads, -1, 0], special_zero=True)
-        weights = ops.softmax(ops.add(scores, self._mask(layer)), 3)
-        weights = ops.reshape(weights, [1, layer.kv_heads, -1, 0], special_zero=True)
-        mixed = ops.matmul(weights, values, False, self._form.transposed_values)
-        return _by_row(reshape(mixed, 1, layer.heads, -1, layer.value_size)), results
+        weights = ops.softmax(ops.add(scores, mask), 3)
+        return _by_row(ops.matmul(weights, values, False, transposed)), results
 
     def _extend_window(self, index: int, layer: Layer, new_rows: list[ov.Node]) -> list[ov.Node]:
         """Returns the outputs that hold the new rows."""
@@ -94,6 +93,27 @@ def capped(scores: ov.Node, cap: float | None) -> ov.Node:
     if not cap:
         return scores
     return ops.multiply(ops.tanh(ops.multiply(scores, floats(1 / cap))), floats(cap))
+
+
+def _for_each_head(layer: Layer, cached: ov.Node, *matrix: int) -> ov.Node:
+    if (group := layer.heads // layer.kv_heads) == 1:
+        return cached
+    repeats = np.array([1, 1, group, 1, 1])
+    repeated = ops.broadcast(ops.unsqueeze(cached, np.int32(2)), repeats, None, "BIDIRECTIONAL")
+    return reshape(repeated, 1, layer.heads, *matrix)
+
+
+def _attend_in_groups(
+    layer: Layer, query: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node, transposed: bool
+) -> ov.Node:
+    query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
+    scores = capped(ops.matmul(query, keys, False, True), layer.soft_cap)
+    # One mask serves every head. A 0 keeps the number of slots.
+    scores = ops.reshape(scores, [1, layer.heads, -1, 0], special_zero=True)
+    weights = ops.softmax(ops.add(scores, mask), 3)
+    weights = ops.reshape(weights, [1, layer.kv_heads, -1, 0], special_zero=True)
+    mixed = ops.matmul(weights, values, False, transposed)
+    return reshape(mixed, 1, layer.heads, -1, layer.value_size)
 
 
 def _dequantised(tensors: list[CacheTensor], rows: list[ov.Node]) -> list[ov.Node]:

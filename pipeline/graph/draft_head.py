@@ -24,7 +24,13 @@ EMBEDDINGS, FEATURES, EARLIER, LAST = "embeddings", "features", "earlier", "last
 MATRICES = ("mix", "embed", "query", "key", "value", "attended", "gate", "up", "down", "output")
 NORMS = ("embedding_norm", "hidden_norm", "mlp_norm", "final_norm")
 ROWS = 4  # a step seldom keeps more tokens, and so few cost about what one does
-FORM = GraphForm(call_out=False, transposed_values=True, half_precision=False, masked_score=-1e30)
+FORM = GraphForm(
+    call_out=False,
+    transposed_values=True,
+    half_precision=False,
+    masked_score=-1e30,
+    groups_as_rows=True,
+)
 
 Tensors = dict[str, np.ndarray]
 

@@ -16,6 +16,7 @@ from pipeline.graph.attention import AttentionBuilder
 from pipeline.graph.experts import route_experts
 from pipeline.graph.extension import Extension
 from pipeline.graph.half import keep_in_range
+from pipeline.graph.lookup import look_up_on_host
 from pipeline.graph.normalise import EXPORT_AGAIN, Attention, normalise
 from pipeline.graph.recurrences import Extracted, extract
 from pipeline.graph.rope import follow_length, follow_positions
@@ -33,6 +34,7 @@ from pipeline.graph.spec import (
     Mixer,
     RopeTable,
 )
+from pipeline.graph.tidy import merge_transposes
 from pipeline.graph.wide import split_wide
 from pipeline.ir.nodes import (
     consumers,
@@ -116,7 +118,9 @@ def rewrite(
     )
     head = model_of([logits], "head")
     if not form.call_out:
-        return Rewritten([model_of(outputs, "body")], head, geometry)
+        look_up_on_host(outputs)
+        merge_transposes(body := model_of(outputs, "body"))
+        return Rewritten([body], head, geometry)
     tables = _tables(logits, head_projection, nodes)
     _fit_to_kernels(projections, head_projection, nodes, form)
     return Rewritten(cut([*results, [hidden]], positions), head, geometry, tables, mixers.extracted)

@@ -52,7 +52,10 @@ def rounding_model(layer: Layer, form: GraphForm, kv: CacheType, rows: int) -> o
     else:
         key, value = new_rows
         query = _on_grid(query, ops.divide(floats(1), units))
-        new_rows = [_on_grid(key, units), *_quantise(value, LARGEST_VALUE[kv], LEAST_VALUE_SCALE)]
+        values = (
+            [value] if form.plain_values else _quantise(value, LARGEST_VALUE[kv], LEAST_VALUE_SCALE)
+        )
+        new_rows = [_on_grid(key, units), *values]
     types = (np.dtype(tensor.dtype) for tensor in cache_tensors(0, layer, form, kv))
     outputs = [reshape(query, *shapes[0]), *map(ops.convert, new_rows, types, strict=True)]
     return ov.Model(outputs, inputs, "rounding")

@@ -91,7 +91,7 @@ def span_model(
     if "key_scale" in stored:
         scores = ops.multiply(scores, by_query(stored["key_scale"]))
     scores = capped(scores, layer.soft_cap and layer.soft_cap * SCORE_UNIT)
-    scales = visible_scales = reshape(stored["value_scale"], shape.blocks, -1, 1, shape.slots)
+    mask = None
     if shape.masked:
         mask = given("mask", "float32", shape.blocks, 1, shape.rows, shape.slots)
         bias = by_query(mask)
@@ -99,7 +99,7 @@ def span_model(
             slopes = np.reshape(layer.slopes, (1, layer.kv_heads, group, 1, 1, 1))
             bias = ops.multiply(bias, floats(slopes * SCORE_UNIT))
             mask = ops.select(ops.greater(mask, floats(form.masked_score)), floats(0), mask)
-        scores, visible_scales = ops.add(scores, bias), ops.add(scales, mask)
+        scores = ops.add(scores, bias)
 
     block_axis, slot_axis = 0, np.int32(5)
     top = ops.reduce_max(scores, slot_axis, True)
@@ -108,12 +108,15 @@ def span_model(
     weights = whole(ops.exp(ops.multiply(ops.subtract(scores, exponent), floats(math.log(2)))))
     total = ops.reduce_sum(weights, slot_axis, True)
 
-    # The values' scales go into the weights, which then share all the room that a sum has.
-    largest = ops.maximum(
-        ops.reduce_max(visible_scales, np.int32(3), True), floats(LEAST_VALUE_SCALE)
-    )
-    weights = ops.multiply(weights, by_query(ops.multiply(scales, _inverse(largest))))
-    largest = reshape(largest, shape.blocks, layer.kv_heads, 1, -1, 1, 1)
+    largest = floats(1)
+    if "value_scale" in stored:  # they go into the weights, which then share all of a sum's room
+        scales = reshape(stored["value_scale"], shape.blocks, -1, 1, shape.slots)
+        visible_scales = ops.add(scales, mask) if mask else scales
+        largest = ops.maximum(
+            ops.reduce_max(visible_scales, np.int32(3), True), floats(LEAST_VALUE_SCALE)
+        )
+        weights = ops.multiply(weights, by_query(ops.multiply(scales, _inverse(largest))))
+        largest = reshape(largest, shape.blocks, layer.kv_heads, 1, -1, 1, 1)
     room = EXACT_SUM / LARGEST_VALUE[kv] - block_size  # less what rounding may add
     bound = ops.maximum(ops.reduce_sum(ops.ceiling(weights), slot_axis, True), floats(1))
     unit = ops.multiply(bound, floats(1 / room))

@@ -31,6 +31,11 @@ class GraphForm:
     # The kinds of weights that the plugin has VNNI kernels for, which round activations to 8 bits.
     vnni_formats: tuple[WeightFormat, ...] = ()
     integer_projections: bool = False  # without those, int8 weights get our own integer arithmetic
+    # A call-out caches fp16 values as inline attention does, without scales. Its sums are then not
+    # exact, but rows can move between the two forms as they are.
+    plain_values: bool = False
+    # Inline, heads that share a key become extra rows. Intel's form broadcasts the cache instead.
+    groups_as_rows: bool = False
 
     def has_vnni(self, weights: WeightFormat) -> bool:
         return replace(weights, group=0) in self.vnni_formats
@@ -114,7 +119,8 @@ def cache_tensors(index: int, layer: Layer, form: GraphForm, kv: CacheType) -> l
         CacheTensor(index, "key", heads, layer.key_size, dtype, False),
         CacheTensor(index, "value", heads, layer.value_size, dtype, form.transposed_values),
     ]
-    scaled = ["key", "value"] if kv == "int8" else ["value"] if form.call_out else []
+    has_whole_values = form.call_out and not form.plain_values
+    scaled = ["key", "value"] if kv == "int8" else ["value"] if has_whole_values else []
     scales = (CacheTensor(index, f"{role}_scale", heads, 1, "float32", True) for role in scaled)
     return [*tensors, *scales]
 

@@ -38,19 +38,24 @@ HEAD, BODY, TABLES = "head", "body", "tables"
 
 @dataclass(frozen=True)
 class Shape:
-    """One model with inline attention: the body for a window, or else the output head."""
+    """One model with inline attention: the body, or else the output head."""
 
     rows: int
-    window: int | None = None
+    slots: int = 0  # that the body attends over: the cached ones, and then its own rows
 
     @property
     def part(self) -> str:
-        return HEAD if self.window is None else BODY
+        return BODY if self.slots else HEAD
+
+    @property
+    def past(self) -> int:
+        """The slots of the cache that it reads."""
+        return self.slots - self.rows
 
     def __str__(self) -> str:
-        if self.window is None:
+        if not self.slots:
             return "the output head"
-        return f"{self.rows}-token calls with a window of {self.window:,}"
+        return f"{self.rows:,}-token calls over {self.slots:,} slots"
 
 
 @dataclass(frozen=True)
@@ -119,15 +124,13 @@ class Graphs:
             return list(arrays.values())
 
     def pin(self, model: ov.Model, shape: Shape) -> ov.Model:
-        rows, window, geometry = shape.rows, shape.window, self.geometry
-        if window is None:
+        rows, geometry = shape.rows, self.geometry
+        if shape.part == HEAD:
             model.reshape({HIDDEN: [1, rows, geometry.hidden_size]})
         else:
-            sizes = {TOKENS: [rows], POSITIONS: [rows], LENGTH: [1]}
-            sizes |= {
-                mask_name(size): [1, 1, rows, window + rows] for size in geometry.sliding_windows
-            }
-            sizes |= {tensor.name: list(tensor.shape(window)) for tensor in self.cache_tensors}
+            sizes = {TOKENS: [1, rows], POSITIONS: [rows], LENGTH: [1]}
+            sizes |= {mask_name(n): [1, 1, rows, shape.slots] for n in geometry.sliding_windows}
+            sizes |= {tensor.name: list(tensor.shape(shape.past)) for tensor in self.cache_tensors}
             sizes |= {t.name: [1, rows, len(t.frequencies[0])] for t in geometry.rope_tables}
             model.reshape({port.any_name: sizes[port.any_name] for port in model.inputs})
         return model
@@ -157,7 +160,7 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType, exte
         rewritten = rewrite(model, files.text_config, form, kv, extended)
         if not form.call_out:
             graphs = Graphs(folder, form, kv, rewritten.geometry)
-            check_fixed(graphs.pin(rewritten.body[0].clone(), Shape(rows=3, window=64)))
+            check_fixed(graphs.pin(rewritten.body[0].clone(), Shape(rows=3, slots=64)))
     except RuntimeError as error:
         raise UnsupportedModel(
             f"The model cannot be brought to fixed shapes: {cause_of(error)}"

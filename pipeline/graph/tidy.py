@@ -2,24 +2,32 @@
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 
-from pipeline.ir.nodes import redirect, source
+from pipeline.ir.nodes import of_type, redirect, source
 
 _SMALL_BYTES = 64
 
 
 def tidy(model: ov.Model) -> None:
-    """Cancels transposes that undo each other, and lets small constants that are equal be one."""
+    """Merges transposes, and lets small constants that are equal be one."""
+    merge_transposes(model)
     constants: dict[object, ov.Node] = {}
-    for node in model.get_ordered_ops():
-        kind = node.get_type_name()
-        if kind == "Constant" and node.get_byte_size() <= _SMALL_BYTES:
+    for node in of_type(model.get_ordered_ops(), "Constant"):
+        if node.get_byte_size() <= _SMALL_BYTES:
             key = node.get_element_type().get_type_name(), *node.shape, node.get_data().tobytes()
             if constants.setdefault(key, node) is not node:
                 redirect(node, constants[key])
-        elif kind == "Transpose" and (first := source(node)).get_type_name() == "Transpose":
+
+
+def merge_transposes(model: ov.Model) -> None:
+    """Two in a row become one, or none. They would also hide attention from the NPU's plugin."""
+    for node in of_type(model.get_ordered_ops(), "Transpose"):
+        if (first := source(node)).get_type_name() == "Transpose":
             orders = [source(transpose, 1) for transpose in (first, node)]
-            if all(order.get_type_name() == "Constant" for order in orders):
-                both = orders[0].get_data()[orders[1].get_data()]
-                if len(both) and np.array_equal(both, np.arange(len(both))):
-                    node.output(0).replace(first.input_value(0))
+            if len(of_type(orders, "Constant")) == 2 and all(len(o.get_data()) for o in orders):
+                both, value = orders[0].get_data()[orders[1].get_data()], first.input_value(0)
+                if np.array_equal(both, np.arange(len(both))):
+                    node.output(0).replace(value)
+                else:
+                    node.set_arguments([value, ops.constant(both).output(0)])

@@ -23,6 +23,7 @@ from pipeline.store.failures import explaining_failures
 from pipeline.store.hashes import code_hash, digest, quick_stamp, remembered_hash
 from pipeline.store.leases import Lease, ScratchFolder, unleased
 from pipeline.store.manifest import MANIFEST, file_sizes, read_manifest, seal
+from pipeline.store.renaming import put_in_place
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -201,7 +202,7 @@ class Store:
                 seal(scratch, label, self.content_hash)
             folder.parent.mkdir(exist_ok=True)
             self.remove(folder, even_in_use=True)
-            scratch.rename(folder)
+            put_in_place(scratch, folder)
             self._leases[folder] = Lease(folder / MANIFEST)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -24,6 +24,7 @@ from pipeline.errors import InvalidInput, MissingExtra, ModelUnavailable, Storag
 from pipeline.graph.draft_head import HeadShape
 from pipeline.store import Store, digest
 from pipeline.store.failures import explaining_failures
+from pipeline.store.renaming import put_in_place
 from pipeline.tuning.corpus import Corpus, write
 from pipeline.tuning.trial import Trial, try_head
 
@@ -66,7 +67,7 @@ class _State:
 
     def save(self, file: Path) -> None:
         (draft := file.with_suffix(".new")).write_text(json.dumps(asdict(self)), "utf-8")
-        draft.replace(file)
+        put_in_place(draft, file)
 
 
 def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress) -> Tuned:
@@ -158,7 +159,7 @@ class _Run:
             self._progress(f"Fitting ({right:.0%} right)", state.writing_seconds + spent)
             if spent - self._state.fitting_seconds > _CHECKPOINT_SECONDS:
                 fit.save(draft := checkpoint.with_suffix(".new"))
-                draft.replace(checkpoint)
+                put_in_place(draft, checkpoint)
                 self._note(fitting_seconds=spent)
         if earlier_score is not None and not fit.score() > earlier_score:  # NaN is no better
             return None

@@ -98,6 +98,8 @@ def test_it_comes_on_top_of_longrope(tiny):
 def test_the_npu_gets_a_table_for_each_step(ir, extended):
     options = {"properties": {"NPUW_DEVICES": "CPU"}, "speculate": False, "self_check": False}
     llm = StaticLLMPipeline(ir, "NPU", max_context=len(IDS), extend_context=True, **options)
+    llm.compile_all()
+    assert not llm.npu_failed
     for length in (TRAINED, 2 * TRAINED, len(IDS)):
         assert (
             np.abs(llm.logits(IDS[:length]) - extended.logits(IDS[:length])).max() < 2 * TOLERANCE

@@ -64,7 +64,7 @@ def test_a_graph_that_was_timed_in_a_bad_moment_is_tried_again():
     scheduler, tried = timed(1, 50), []
     for _ in range(500):
         tried.append(rows := scheduler.schedule([Demand(10, 1, True, [0.9, 0.9])]).rows)
-        scheduler._costs.record(rows, 1 if rows == 1 else 1.3, [])
+        scheduler.costs.record(rows, 1 if rows == 1 else 1.3, [])
     assert (tried[0], tried[-1]) == (1, 8)
 
 

@@ -16,6 +16,7 @@ from pipeline.core import CORE
 from pipeline.device.inline import InlineExecutor
 from pipeline.device.memory import Memory
 from pipeline.device.npu import Npu, npu_profile
+from pipeline.device.routing import Router
 from pipeline.device.shapes import choose_shapes
 from pipeline.engine.loop import Engine
 from pipeline.graph.static import Graphs
@@ -35,7 +36,7 @@ def emulated(model, *, rounding=True, store=None, **arguments):
         return _Request(graphs.pin(graph, shape), rounding, largest)
 
     shapes = choose_shapes(graphs, PROFILE, config, Memory.now())
-    return Engine(InlineExecutor(graphs, PROFILE, shapes, load), 0, None), largest
+    return Engine(Router(InlineExecutor(graphs, PROFILE, shapes, load)), 0, None), largest
 
 
 @contextmanager

@@ -1,13 +1,19 @@
 """Ways in which a device may compute wrongly without an error. The CPU's executor is left alone."""
 
 import os
+import pickle
+import time
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import openvino as ov
 
+from pipeline.device import bring_up
 from pipeline.device.inline import Body, InlineExecutor
 
 _RUN, _COMMIT = Body.run, InlineExecutor.commit
+_MAIN = bring_up.main
 
 
 def _reading(distort):
@@ -55,5 +61,18 @@ FAULTS = {
 }
 
 
-def abort(job_file, report):
-    os._exit(134)
+def inject(monkeypatch, fault, from_window=0):
+    """Into the child processes: one of ``FAULTS``, or "abort", or "hang"."""
+    monkeypatch.setenv("NPU_FAULT", f"{from_window}:{fault}")
+    monkeypatch.setattr(bring_up, "main", faulty_main)
+
+
+def faulty_main(job_file, report):
+    from_window, fault = os.environ["NPU_FAULT"].split(":")
+    if pickle.loads(Path(job_file).read_bytes())[1] >= int(from_window):
+        if fault == "abort":
+            os._exit(134)
+        if fault == "hang":
+            time.sleep(600)
+        patch(*FAULTS[fault][:2]).start()
+    _MAIN(job_file, report)

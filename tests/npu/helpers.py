@@ -1,8 +1,13 @@
 """The NPU's profile through the real plugin, which hands every part of the model to the CPU."""
 
+from collections import namedtuple
+
 import numpy as np
 
 from pipeline import StaticLLMPipeline
+from pipeline.device.call_out import CallOutExecutor
+from pipeline.device.inline import InlineExecutor
+from pipeline.device.self_check import _centred, _error
 from pipeline.store import Store
 
 ON_CPU = {"NPUW_DEVICES": "CPU"}
@@ -10,10 +15,36 @@ LABEL = "CPU (through the NPU plugin)"
 WINDOWS = (64, 128)
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
 
+Recorded = namedtuple("Recorded", "device rows cached new slots")
 
-def load(model, device="NPU", properties=None, **arguments):
+
+def load(model, device="NPU", properties=None, whole=True, **arguments):
+    """``whole``: waits for every window."""
     arguments = {"max_context": WINDOWS[-1], "prefill_rows": 32} | arguments
-    return StaticLLMPipeline(model, device, properties=ON_CPU | (properties or {}), **arguments)
+    llm = StaticLLMPipeline(model, device, properties=ON_CPU | (properties or {}), **arguments)
+    if whole and llm.npu_report():
+        llm.compile_all()
+    return llm
+
+
+def record_calls(monkeypatch):
+    """Fills a list with each call's device, rows, cached and new tokens, and attended slots."""
+    calls = []
+    for device, kind in ("NPU", InlineExecutor), ("CPU", CallOutExecutor):
+
+        def run(executor, call, device=device, real=kind.run):
+            real(executor, call)
+            cached, new = (sum(len(p.cache.tokens) for p in call.parts), call.spans[-1].stop)
+            slots = executor._last.shape.slots if device == "NPU" else None
+            calls.append(Recorded(device, call.rows, cached, new, slots))
+
+        monkeypatch.setattr(kind, "run", run)
+    return calls
+
+
+def logit_error(found, expected):
+    """As the self-check measures it."""
+    return _error(_centred(found[None]), _centred(expected[None]))
 
 
 def files_of(model, profile):

@@ -31,7 +31,7 @@ def test_each_sequence_sees_only_its_own_tokens(tiny, cache, monkeypatch, family
         run(executor, call)
 
     monkeypatch.setattr(InlineExecutor, "run", recording)
-    monkeypatch.delattr("pipeline.device.compiler.Compiler._build")
+    monkeypatch.delattr("pipeline.device.ladder.Ladder._run_child")
     for reply, alone in zip(llm.generate_many(prompts, **options), expected, strict=True):
         np.testing.assert_allclose(scores(reply), scores(alone), atol=0.02)
     assert max(shared)[0] >= 4

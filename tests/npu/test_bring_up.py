@@ -1,8 +1,11 @@
 """Compiling ahead, the self-check, and what each device argument does when either fails."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from pipeline.kvmap.run import run_text
 from pipeline.sources import obtain
 from pipeline.store import Store
 from pipeline.store.manifest import seal
-from tests.npu.faults import FAULTS, abort
+from tests.npu.faults import FAULTS, inject
 from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, load, random_ids
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -36,7 +39,7 @@ def test_a_second_start_compiles_and_checks_nothing(model, cache, caplog):
     assert (llm.device, llm.device_check.failure, caplog.messages) == (LABEL, None, [])
 
 
-def test_a_reply_never_waits_for_a_model(model, cache, monkeypatch):
+def test_after_compile_all_no_reply_waits_for_a_model(model, cache, monkeypatch):
     llm = load(model, cache_dir=cache)
     monkeypatch.delattr(executor_of(llm), "_load_model")
     assert llm.generate(random_ids(40), **GREEDY).finish_reason == "length"
@@ -48,12 +51,12 @@ def test_a_move_to_a_larger_window_is_told_from_new_rows(model, cache):
     assert [copy.tokens for copy in copies if copy.kind == "window"] == [WINDOWS[0]]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["wrong layout", "stale rows", "lost row"])
 @pytest.mark.slow
 def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, fault):
-    target, faulty, message = FAULTS[fault]
+    message = FAULTS[fault][-1]
     with monkeypatch.context() as patch:
-        patch.setattr(target, faulty)
+        inject(patch, fault)
         with pytest.raises(DeviceUnavailable, match=message):
             load(model, cache_dir=cache, self_check="again")
     with pytest.raises(DeviceUnavailable, match=message):
@@ -72,7 +75,7 @@ def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, faul
 def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatch, caplog):
     monkeypatch.setattr("pipeline.device.devices.Npu", lambda: Npu(driver="2"))
     load(model, cache_dir=cache)
-    assert "Compiling 5 of 5" in caplog.text
+    assert "Compiling 3 of 3" in caplog.text
     assert "Checking" in caplog.text
 
 
@@ -85,7 +88,8 @@ def test_damaged_blobs_are_made_again(model, cache, caplog, by_the_plugin):
             stream.seek(0 if by_the_plugin else blob.stat().st_size // 2)
             stream.write(bytes(4096))
     if by_the_plugin:  # as when a compiler has written them so
-        seal(blob.parent, "blobs", Store(cache).content_hash)
+        for blob in cache.rglob("*.blob"):
+            seal(blob.parent, "blobs", Store(cache).content_hash)
     reply = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
     assert reply.logprobs == expected.logprobs
     assert (f"The {LABEL} cannot load" if by_the_plugin else "is damaged") in caplog.text
@@ -107,12 +111,12 @@ def test_only_a_change_of_code_makes_graphs_and_blobs_again(model, cache, tmp_pa
 def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):
     shutil.rmtree(cache / "compiled")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.device.compiler.main", abort)
-        with pytest.raises(DeviceUnavailable, match="compiler crashed"):
+        inject(patch, "abort")
+        with pytest.raises(DeviceUnavailable, match=r"compiler or the driver .* crashed"):
             load(model, cache_dir=cache)
     caplog.clear()
     llm = load(model, "auto", cache_dir=cache)
-    assert (llm.device, "compiler crashed" in llm.device_reason) == ("CPU", True)
+    assert (llm.device, "crashed" in llm.device_reason) == ("CPU", True)
     assert "Compiling" not in caplog.text
     assert load(model, cache_dir=cache, self_check=False).device == LABEL  # "NPU" tries again
 
@@ -156,3 +160,16 @@ def test_a_wrong_property_is_named(model, device, name, value):
     properties = {name: value} | ({"NPUW_DEVICES": "CPU"} if device == "NPU" else {})
     with pytest.raises(InvalidInput, match=name):
         StaticLLMPipeline(model, device, properties=properties)
+
+
+@pytest.mark.slow
+def test_a_home_folder_with_letters_outside_ascii(model, tmp_path):
+    (home := tmp_path / "José 王").mkdir()
+    ours = shutil.copytree(model, home / "модель")
+    names = ("HOME", "USERPROFILE", "LOCALAPPDATA", "XDG_CACHE_HOME", "TMPDIR", "TEMP")
+    environment = os.environ | dict.fromkeys(names, str(home)) | {"PIPELINE_CACHE": ""}
+    options = ["--device", "NPU", "--property", "NPUW_DEVICES=CPU", "--max-context", "64"]
+    command = [sys.executable, "-m", "pipeline", "doctor", ours, *options]
+    run = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
+    assert (run.returncode, "tokens/s" in run.stdout) == (0, True), run.stderr
+    assert len(list(home.rglob("*.blob"))) == 3

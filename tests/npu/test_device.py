@@ -17,6 +17,7 @@ FILLER = "The river runs past the old mill, and the miller counts his sacks of f
 @pytest.fixture(scope="module")
 def llm(smollm):
     with StaticLLMPipeline(smollm.ir, "NPU", self_check="again") as llm:
+        llm.compile_all()
         yield llm
 
 

@@ -1,6 +1,7 @@
 """python -m pipeline.doctor"""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from pipeline.doctor import diagnosis, display
 from pipeline.doctor.__main__ import main
 from pipeline.errors import InvalidInput
 from pipeline.store import Store
-from tests.npu.faults import FAULTS
+from tests.npu.faults import FAULTS, inject
 from tests.npu.helpers import LABEL
 
 
@@ -33,12 +34,36 @@ def test_it_checks_and_times_the_model(doctor, cache):
     status, text = doctor("--property", "NPUW_DEVICES=CPU")
     assert status == 0
     assert all(part in text for part in (str(cache), LABEL, "passed", "tokens/s", "openvino"))
+    assert all(f"--device {device} " in text for device in ("NPU", "NPU+CPU", "CPU"))
+    assert "Recommended" in text
+
+
+def test_json_has_figures_to_tune_by_and_nothing_of_the_user(doctor, tiny, cache, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "marguerite")
+    model = cache.parent / "marguerite's diary"
+    shutil.copytree(tiny("llama", "int8").ir, model)
+    status, text = doctor("--property", "NPUW_DEVICES=CPU", "--json", "--model", model)
+    report = json.loads(text)
+    assert not any(word in text for word in ("marguerite", "diary", str(cache.parent), "cach\\u"))
+    turns = {device: timing["turn_seconds"] for device, timing in report["timings"].items()}
+    assert (status, turns.keys()) == (0, {"NPU", "NPU+CPU", "CPU"})
+    assert turns[report["recommended"]] == min(turns.values())
+    npu = report["model"]["npu"]
+    models = [model for window in npu["windows"] for model in window["models"]]
+    assert [(each["rows"], each["slots"]) for each in models] == [
+        (8, 128),
+        (32, 128),
+        (8, 192),
+        (32, 192),
+    ]
+    assert all(each["compile_seconds"] > 0 < each["call_seconds"] for each in models)
+    assert npu["properties"]["decode"]["NPUW_FOLD"] == "YES"
 
 
 def test_a_failed_check_fails_the_command_until_it_passes(doctor, monkeypatch):
-    target, faulty, message = FAULTS["stale rows"]
+    message = FAULTS["stale rows"][-1]
     with monkeypatch.context() as patch:
-        patch.setattr(target, faulty)
+        inject(patch, "stale rows")
         status, text = doctor("--property", "NPUW_DEVICES=CPU", "--json")
     model = json.loads(text)["model"]
     assert (status, model["device"], message in model["device_reason"]) == (1, "CPU", True)
@@ -62,7 +87,7 @@ def test_after_compiling_ahead_nothing_is_added_to_the_cache(doctor, tmp_path):
 @pytest.mark.parametrize(
     ("windows", "text"),
     [
-        ((1024, 4096, 5056), "1,024 / 4,096 / 5,056"),
+        ((1024, 2048, 4096, 5056), "1,024 / 2,048 / 4,096 / 5,056"),
         (range(256, 32769, 256), "256 to 32,768, in steps of 256"),
     ],
 )
@@ -95,7 +120,11 @@ def test_json_is_whole_even_when_the_model_fails(tmp_path):
     command = [sys.executable, "-m", "pipeline.doctor", "--json", "--model", tmp_path]
     run = subprocess.run(command, capture_output=True, encoding="utf-8")
     report = json.loads(run.stdout)
-    assert (run.returncode, run.stderr) == (1, f"Error: {report['error']}\n")
+    assert (run.returncode, run.stderr) == (
+        1,
+        f"Error: {report['error']}\n".replace("<model>", str(tmp_path)),
+    )
+    assert str(tmp_path) not in run.stdout
     assert "CPU" in report["devices"]
     assert report["copy_backend"] == kvcopy.backend()
     assert (report["npu"] is None) != (report["no_npu_cause"] is None)

@@ -9,7 +9,7 @@ from pipeline.device.compiler import Compiler
 from pipeline.device.memory import Memory
 from pipeline.device.npu import Npu, npu_profile
 from pipeline.device.shapes import choose_shapes
-from pipeline.graph.static import Graphs
+from pipeline.graph.static import Graphs, Shape
 from pipeline.store import Store
 from tests.npu.helpers import files_of
 
@@ -33,6 +33,7 @@ def test_every_shape_compiles(tiny, platform, tiles, family, weights, kv):
     config, store = Config(tiny(family, weights, **FOLDING).ir, kv=kv, max_context=1024), Store()
     graphs = Graphs.of(files_of(config.model, profile), profile.form, kv, store)
     shapes = choose_shapes(graphs, profile, config, Memory.now())
-    blobs = Compiler(family, graphs, profile, store, shapes).compile()
+    compiler = Compiler(family, graphs, profile, store, shapes)
+    blobs = list(map(compiler.compile, [Shape(shapes.decode_rows), *shapes.models(1024)]))
     assert len(blobs) == 3
     assert all(b"\x7fELF" in blob.read_bytes() for blob in blobs)  # the compiler's own format

@@ -1,11 +1,14 @@
 """The whole NPU profile through the real plugin, against transformers."""
 
 import re
+import shutil
 
 import numpy as np
+import openvino as ov
 import pytest
 
 from pipeline.config import Config
+from pipeline.core import CORE
 from pipeline.device.call_out import cpu_executor
 from pipeline.device.cpu import cpu_profile
 from pipeline.device.npu import Npu
@@ -30,7 +33,7 @@ def real(smollm, small_windows):
 def compiled_parts(llm):
     """How many models the largest blob holds. Those that the CPU compiled each have this header."""
     compiler = executor_of(llm)._load_model.__self__
-    return max(blob.read_bytes().count(b"<cnndata") for blob in compiler.compile())
+    return max(compiler.find(s).read_bytes().count(b"<cnndata") for s in executor_of(llm)._models)
 
 
 def log_softmax(logits):
@@ -71,10 +74,12 @@ def test_the_probe_is_sensitive_enough_for_a_real_model(real, smollm, monkeypatc
     target, faulty, message = FAULTS[fault]
     monkeypatch.setattr(target, faulty)
     config = Config(smollm.ir, max_context=WINDOWS[-1], prefill_rows=32)
-    profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
+    profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}, beside_npu=True)
     cpu = cpu_executor(config, Store(), files_of(smollm.ir, profile), profile)
     device = executor_of(real)
-    verdict = self_check(device.shapes, real.vocabulary_size, lambda: cpu, lambda: device)
+    verdict = self_check(
+        device.shapes, WINDOWS[0], real.vocabulary_size, lambda: cpu, lambda: device
+    )
     assert re.search(message, verdict.failure)
 
 
@@ -121,3 +126,18 @@ def test_an_int8_cache_is_saved_and_continues(tiny, tmp_path):
     assert (reply.cached_tokens, reply.logprobs) == (60, expected.logprobs)
     with type(llm)(model, "CPU", kv="int8") as cpu:
         assert "computed on the NPU" in cpu.restore(tmp_path / "saved").reason
+
+
+@pytest.mark.slow
+def test_nf4_passes_the_check(tiny, tmp_path):
+    import nncf
+
+    source = tiny("llama", "fp32", hidden_size=128).ir
+    folder, graph = shutil.copytree(source, tmp_path / "model"), "openvino_model.xml"
+    model = nncf.compress_weights(
+        CORE.read_model(source / graph), mode=nncf.CompressWeightsMode.NF4, group_size=-1
+    )
+    ov.save_model(model, folder / graph)
+    llm = load(folder, max_context=64)
+    assert llm.kv_layout().weight_formats == ("nf4 symmetric per channel",)
+    assert llm.device_check.logit_error < 0.02

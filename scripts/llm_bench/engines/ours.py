@@ -9,15 +9,25 @@ from threading import Thread
 from typing import Any
 
 from llm_bench.timing import SAMPLED, Batch, Clock, Request, Timed
-from pipeline import Reply, StaticLLMPipeline
+from pipeline import DeviceUnavailable, Reply, StaticLLMPipeline
 
 _LONG_REPLY_PROMPT = 200
 _AT_RANDOM = {"temperature": 100, "top_k": 0, "top_p": 1}
 
 
+def opened(*arguments: Any, **options: Any) -> StaticLLMPipeline:
+    """With every window of an NPU ready, so that no run of the CPU is taken for the NPU's."""
+    llm = StaticLLMPipeline(*arguments, **options)
+    if llm.npu_report():
+        llm.compile_all()
+        if llm.npu_failed:
+            raise DeviceUnavailable(llm.device_reason)
+    return llm
+
+
 class Engine:
     def __init__(self, **options: Any) -> None:
-        self._llm = StaticLLMPipeline(**options)
+        self._llm = opened(**options)
 
     def generate(self, request: Request) -> Timed:
         options = {"temperature": 0} if request.seed is None else SAMPLED | {"seed": request.seed}

@@ -19,7 +19,8 @@ from pipeline.errors import (
     StorageError,
     UnsupportedModel,
 )
-from pipeline.reply import Candidate, Piece, Reply, TokenLogprobs, ToolCall, ToolCallDelta
+from pipeline.reply import Candidate, Passage, Piece, Reply, TokenLogprobs, ToolCall, ToolCallDelta
+from pipeline.retrieval.embedder import Embedder
 
 __all__ = [
     "AsyncStream",
@@ -27,12 +28,14 @@ __all__ = [
     "Candidate",
     "ContextOverflow",
     "DeviceUnavailable",
+    "Embedder",
     "InvalidInput",
     "KVLayout",
     "LayerLayout",
     "MissingExtra",
     "ModelUnavailable",
     "NumericalError",
+    "Passage",
     "Piece",
     "PipelineBusy",
     "PipelineError",

@@ -12,6 +12,7 @@ _COMMANDS = {
     "serve": "serve models through OpenAI's and Ollama's HTTP APIs",
     "models": "list the models on disk and some to begin with, or remove one",
     "tune": "fit a draft head, which makes a model's replies faster",
+    "retrofit": "let a model read from a folder of documents as it writes",
     "doctor": "check this machine and a model, and manage the cache",
     "kvmap": "show a model's KV cache",
 }

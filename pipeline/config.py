@@ -52,6 +52,7 @@ class Config:
     draft: Draft = None
     extend_context: bool = False
     download: bool = True
+    retrieval: str | Path | None = None
 
     def __post_init__(self) -> None:
         check_environment()
@@ -78,6 +79,8 @@ class Config:
                 )
             if not self.speculate:
                 raise InvalidInput("A draft is of no use without speculation. Drop one of the two.")
+        if not isinstance(self.retrieval, str | Path | None) or self.retrieval == "":
+            raise InvalidInput(f"retrieval must be the path of a folder, not {self.retrieval!r}.")
         names = {} if self.properties is None else self.properties
         if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in names):
             raise InvalidInput("properties must map OpenVINO property names to their values.")

@@ -40,6 +40,14 @@ class ToolCallDelta:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """A part of a document that a retrofitted model has read."""
+
+    document: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Piece:
     """What one token added. Its text is empty while a character or a marker is incomplete."""
 
@@ -66,6 +74,7 @@ class Reply:
     logprobs: tuple[TokenLogprobs, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the prompt's second token on
     reasoning_tokens: int = 0
+    passages: tuple[Passage, ...] = ()  # those that were attended to while it was written
 
     @property
     def tokens_per_step(self) -> float:

@@ -15,6 +15,7 @@ Identity = dict[str, str | None]
 _DIFFERENCES = {
     "model": "it was computed by another model, or with other weights",
     "config": "it was computed with another config.json",
+    "retrieval": "it was computed with other retrieval",
     "kv": "its type is {saved}, and this pipeline's is {own}",
     "device": "it was computed on the {saved}, and this pipeline runs on the {own}",
     "form": "it was computed by another form of the graph",
@@ -40,7 +41,7 @@ _NEUTRAL_PROPERTIES = {
 _LAYER_ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 
-def identity_of(files: ModelFiles, store: Store, router: Router) -> Identity:
+def identity_of(files: ModelFiles, store: Store, router: Router, retrieval: str | None) -> Identity:
     executor = router.executor
     graphs, profile = executor.graphs, executor.profile
     config = {key: value for key, value in files.config.items() if key not in _CONFIG_NOTES}
@@ -55,6 +56,7 @@ def identity_of(files: ModelFiles, store: Store, router: Router) -> Identity:
     return {
         "model": files.fingerprint(store),
         "config": digest(config),
+        "retrieval": retrieval,
         "kv": graphs.kv,
         "device": router.device,
         "properties": digest(properties),

@@ -28,11 +28,16 @@ from pipeline.drafting.phrases import Phrases
 from pipeline.engine.loop import Engine
 from pipeline.engine.sequence import Progress, Sequence
 from pipeline.errors import ContextOverflow, InvalidInput
+from pipeline.graph.retro_file import LAYERS_FILE, folder_of
 from pipeline.reply import Message, Reply
+from pipeline.retrieval.embedder import Embedder
+from pipeline.retrieval.passages import CHUNKS_FILE, INDEX_FILE, Passages, Retriever
 from pipeline.sources import hub
-from pipeline.store import Store
+from pipeline.store import Store, digest
 from pipeline.text.template import TemplateArgs, Tools
 from pipeline.text.tokenizer import Tokenizer
+
+_RETRIEVAL_FILES = (LAYERS_FILE, CHUNKS_FILE, INDEX_FILE)
 
 
 class StaticLLMPipeline:
@@ -56,6 +61,7 @@ class StaticLLMPipeline:
         draft: Draft = None,
         extend_context: bool = False,
         download: bool = True,
+        retrieval: str | Path | None = None,
     ) -> None:
         config = Config(
             model=model,
@@ -73,6 +79,7 @@ class StaticLLMPipeline:
             draft=draft,
             extend_context=extend_context,
             download=download,
+            retrieval=retrieval,
         )
         self._store = store = Store(config.cache_dir)
         with hub.downloading(config.download):
@@ -87,7 +94,15 @@ class StaticLLMPipeline:
         with hub.downloading(config.download):
             predictor = choice.predictor()
         sources = Sources(phrases, predictor) if config.speculate else None
-        self._driver = Driver(Engine(opened.router, spare_bytes, sources))
+        self._retriever, self._retrieval_id = None, None
+        if config.retrieval and executor.retro:
+            passages = Passages(folder := folder_of(config.retrieval), executor.retro)
+            embedder = Embedder(passages.embedder, "CPU", cache_dir=cache_dir, download=download)
+            self._retriever = Retriever(passages, embedder, self._tokenizer)
+            self._retrieval_id = digest(
+                [store.content_hash(folder / name) for name in _RETRIEVAL_FILES]
+            )
+        self._driver = Driver(Engine(opened.router, spare_bytes, sources, self._retriever))
 
         self.name = self._files.name
         self.device = opened.router.label
@@ -238,13 +253,13 @@ class StaticLLMPipeline:
     def save(self, path: str | Path, messages: abc.Sequence[Message] | None = None) -> None:
         """Writes the cached tokens and their rows to one file, with ``messages`` if given."""
         with self._driver.between_steps() as engine:
-            identity = identity_of(self._files, self._store, engine.router)
+            identity = identity_of(self._files, self._store, engine.router, self._retrieval_id)
             saving.save(path, messages, identity, engine)
 
     def restore(self, path: str | Path) -> saving.Restored:
         """Continues from a saved cache, if it fits this pipeline. A bad file changes nothing."""
         with self._driver.between_steps() as engine:
-            identity = identity_of(self._files, self._store, engine.router)
+            identity = identity_of(self._files, self._store, engine.router, self._retrieval_id)
             return saving.restore(path, identity, engine)
 
     def limit_caches(self, size: int) -> None:
@@ -260,6 +275,7 @@ class StaticLLMPipeline:
     def close(self) -> None:
         """Frees the compiled models and the cache."""
         self._driver.close()
+        self._retriever = None
         self._store.release()
         release_heap()
 
@@ -279,7 +295,9 @@ class StaticLLMPipeline:
         _check_hooks(on_progress, cancel)
         request = self._requests.prepare(prompt, Options.of(options))
         self._fitting(request.prompt_ids)
-        return Sequence(request, self.max_context, self._speculate, on_progress, cancel)
+        return Sequence(
+            request, self.max_context, self._speculate, on_progress, cancel, self._retriever
+        )
 
     def _fitting(self, ids: list[int]) -> list[int]:
         if len(ids) > self.max_context:

@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeline.api import cache_file
 from pipeline.api.identity import Identity, difference
-from pipeline.device.kv_cache import LayerRows, Snapshot
+from pipeline.device.kv_cache import LayerRows, Neighbours, RetroToken, Snapshot
 from pipeline.device.recurrent_state import Checkpoint, thin_out
 from pipeline.engine.loop import Engine
 from pipeline.errors import InvalidInput
+from pipeline.graph.spec import RetroShape
 from pipeline.graph.static import Graphs
 from pipeline.reply import Message
 
@@ -42,6 +43,11 @@ def save(
         tensors["checkpoints"] = np.array(list(cache.checkpoints), np.int32)
         for length, checkpoint in cache.checkpoints.items():
             tensors |= {_state_name(length, n): state for n, state in enumerate(checkpoint)}
+    if cache.retro:
+        tensors["retro.states"] = np.stack([token.state for token in cache.retro])
+    if found := [token.neighbours for token in cache.retro if token.neighbours]:
+        tensors["retro.passages"] = np.array([each.ids for each in found], np.int64)
+        tensors["retro.tokens"] = np.stack([each.tokens for each in found])
     metadata = {"identity": json.dumps(identity), "long_rope": json.dumps(cache.rope_step > 0)}
     if cache.rope_step > 1:
         metadata["rope_step"] = str(cache.rope_step)
@@ -69,6 +75,11 @@ def restore(path: str | Path, identity: Identity, engine: Engine) -> Restored:
             snapshot.checkpoints = _checkpoints(graphs, tensors)
             if len(tokens) not in snapshot.checkpoints:
                 raise cache_file.damaged(path)
+        if (retro := engine.executor.retro) and tokens:
+            try:
+                snapshot.retro = _retro_tokens(retro, tensors, len(tokens))
+            except (KeyError, ValueError) as error:
+                raise cache_file.damaged(path) from error
         engine.adopt(snapshot)
     return Restored(tokens, messages, reason is None, reason)
 
@@ -98,6 +109,17 @@ def _checkpoints(graphs: Graphs, saved: cache_file.Tensors) -> dict[int, Checkpo
         if [(state.shape, state.dtype.name) for state in states] == expected:
             found[length] = states
     return found
+
+
+def _retro_tokens(shape: RetroShape, saved: cache_file.Tensors, length: int) -> list[RetroToken]:
+    states = saved["retro.states"].reshape(length, shape.hidden_size)
+    chunks = zip(
+        shape.ends(0, length),
+        *(saved.get(f"retro.{n}", []) for n in ("passages", "tokens")),
+        strict=True,
+    )
+    found = {end - 1: Neighbours(tuple(ids.tolist()), tokens) for end, ids, tokens in chunks}
+    return [RetroToken(state, found.get(position)) for position, state in enumerate(states)]
 
 
 def _state_name(length: int, recurrence: int) -> str:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 STANDARD_INPUT = "-"
 MAX_FILES = 1000
+MAX_CORPUS_FILES, MAX_CORPUS_CHARACTERS = 200_000, 500_000_000
 MAX_DOCUMENT_BYTES = 500_000_000  # of a PDF or a .docx, which may be mostly pictures
 _MOST_XML_BYTES = 100_000_000
 _MOST_NAMED = 5  # files or pages, in a note
@@ -39,12 +40,17 @@ def as_messages(path: str) -> list[str]:
         raise InvalidInput("The path is empty. Name a file.")
     if not Path(path).is_dir() and (os.path.lexists(path) or glob.escape(path) == path):
         return [f"File {Path(path).name}:\n\n{read_document(path)}"]
-    files = sorted(islice(filter(Path.is_file, _matches(Path(path).absolute())), MAX_FILES + 1))
-    if len(files) > MAX_FILES:
-        raise TooLong(path, MAX_FILES, "files")
-    if messages := list(_within_limit(_readable(files), path)):
-        return messages
-    raise InvalidInput(f"There is no file with text in {path}.")
+    texts = (f"File {name}:\n\n{text}" for name, text in _documents(path, MAX_FILES))
+    return list(_within_limit(texts, path))
+
+
+def documents_in(path: str) -> Iterator[tuple[str, str]]:
+    """The name and the text of each file in a folder, or of a pattern."""
+    total, path = 0, os.path.expanduser(path)  # noqa: PTH111
+    for name, text in _documents(path, MAX_CORPUS_FILES):
+        if (total := total + len(text)) > MAX_CORPUS_CHARACTERS:
+            raise TooLong(path, MAX_CORPUS_CHARACTERS)
+        yield name, text
 
 
 def read_document(path: str) -> str:
@@ -101,17 +107,21 @@ def _matches(path: Path) -> Iterator[Path]:
     return (f for f in found if names_hidden or "/." not in f"/{f.relative_to(folder).as_posix()}")
 
 
-def _readable(paths: list[Path]) -> Iterator[str]:
-    root, left_out = os.path.commonpath([path.parent for path in paths] or [Path()]), []
-    for path in paths:
-        name = path.relative_to(root).as_posix()
+def _documents(path: str, most: int) -> Iterator[tuple[str, str]]:
+    files = sorted(islice(filter(Path.is_file, _matches(Path(path).absolute())), most + 1))
+    if len(files) > most:
+        raise TooLong(path, most, "files")
+    root, left_out = os.path.commonpath([file.parent for file in files] or [Path()]), []
+    for file in files:
         try:
-            yield f"File {name}:\n\n{read_document(str(path))}"
+            yield file.relative_to(root).as_posix(), read_document(str(file))
         except InvalidInput as error:
             left_out.append(str(error))
     if left_out:
-        log.info("Left out %d of %d files:", len(left_out), len(paths))
+        log.info("Left out %d of %d files:", len(left_out), len(files))
         log.info("\n".join(left_out[:_MOST_NAMED]))
+    if len(left_out) == len(files):
+        raise InvalidInput(f"There is no file with text in {path}.")
 
 
 def _within_limit(texts: Iterable[str], name: str) -> Iterator[str]:

@@ -21,6 +21,7 @@ _CONSTRUCTOR_OPTIONS = (
     "kv",
     "cache_dir",
     "self_check",
+    "retrieval",
 )
 
 
@@ -69,6 +70,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a smaller model with the same vocabulary, or a draft head (default: best on disk)",
     )
     add("--no-draft", dest="draft", action="store_const", const=False, help="use neither")
+    add("--retrieval", metavar="FOLDER", help="read documents through what retrofit has written")
     add("--kv", choices=CACHE_TYPES, default="fp16", help="KV cache type (default: fp16)")
     add(
         "--property",
@@ -100,7 +102,7 @@ def for_another_model(
     """Without the options that were chosen for the first one."""
     own = {"model": model, "weights": weights, "max_context": None, "extend_context": False}
     draft = False if args.draft is False else None
-    return argparse.Namespace(**vars(args) | own | {"draft": draft})
+    return argparse.Namespace(**vars(args) | own | {"draft": draft, "retrieval": None})
 
 
 def _key_and_value(text: str) -> tuple[str, str]:

@@ -18,6 +18,7 @@ from pipeline.device.profile import Profile
 from pipeline.device.self_check import Verdict, self_check
 from pipeline.device.shapes import Shapes
 from pipeline.errors import DeviceUnavailable, PipelineError, StorageError
+from pipeline.graph.retro_file import read_retrofit
 from pipeline.graph.static import Graphs, Shape, cause_of
 from pipeline.sources import ModelFiles
 from pipeline.store import Store
@@ -39,6 +40,7 @@ class Job:
     cache_dir: Path
     extend_context: bool
     checks: bool
+    retrieval: Path | None
 
     def models(self, window: int) -> list[Shape]:
         """With the output head, which all windows share."""
@@ -92,11 +94,13 @@ def _bring_up(job: Job, window: int) -> Verdict | None:
             prefill_rows=_CPU_PREFILL_ROWS,
             kv=job.graphs.kv,
             extend_context=job.extend_context,
+            retrieval=job.retrieval,
         )
         profile = cpu_profile({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}, beside_npu=True)
         return cpu_executor(config, store, job.files, profile)
 
     log.info("Checking the %s against the CPU (once)...", label)
     alone = replace(job.shapes, windows=(window,))
-    device = partial(InlineExecutor, job.graphs, job.profile, alone, compiler.load)
+    retrofit = read_retrofit(job.retrieval) if job.retrieval else None
+    device = partial(InlineExecutor, job.graphs, job.profile, alone, compiler.load, retrofit)
     return self_check(job.shapes, window, job.files.text_config["vocab_size"], cpu, device)

@@ -22,10 +22,13 @@ from pipeline.device.executor import Call, Executor, explaining, fill_rows
 from pipeline.device.kv_cache import BLOCK_SIZE, KVCache, num_blocks
 from pipeline.device.memory import Memory, release_heap
 from pipeline.device.profile import Profile
+from pipeline.device.retro import Contexts, CrossAttention
 from pipeline.device.scans import Scans
 from pipeline.device.shapes import Shapes, choose_shapes
 from pipeline.device.stages import Attend, Buffers, Stage
-from pipeline.errors import NumericalError
+from pipeline.device.tables import SAME_MODEL, Tables
+from pipeline.errors import InvalidInput, NumericalError
+from pipeline.graph.retro_file import Retrofit, read_retrofit
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, tap_name
 from pipeline.graph.static import HEAD, Graphs, segment_name
 from pipeline.ir.mapped import MappedFile
@@ -45,7 +48,25 @@ def cpu_executor(config: Config, store: Store, files: ModelFiles, profile: Profi
     shapes = choose_shapes(graphs, profile, config, Memory.now())
     shapes, projections = exact_shapes(files.name, graphs, weights, profile, shapes, store)
     units = partial(key_units, files.name, graphs, projections, store=store)
-    return CallOutExecutor(graphs, profile, shapes, weights, projections, units)
+    retrofit = retrofit_for(config, files, graphs, weights)
+    return CallOutExecutor(graphs, profile, shapes, weights, projections, units, retrofit)
+
+
+def retrofit_for(
+    config: Config, files: ModelFiles, graphs: Graphs, weights: MappedFile
+) -> Retrofit | None:
+    """The one that ``config`` names, if it was fitted to this model. ``graphs`` are the CPU's."""
+    if config.retrieval is None:
+        return None
+    retrofit, tables = read_retrofit(config.retrieval), Tables(graphs, weights)
+    shape = retrofit.shape
+    fits = shape.vocabulary == tables.vocabulary and shape.layers[-1] < len(graphs.geometry.mixers)
+    if not (fits and tables.likeness(retrofit.signature) >= SAME_MODEL):
+        raise InvalidInput(
+            f"{config.retrieval} was fitted to {retrofit.made_with.get('model')}, and "
+            f"{files.name} is another model."
+        )
+    return retrofit
 
 
 class CallOutExecutor(Executor):
@@ -59,6 +80,7 @@ class CallOutExecutor(Executor):
         weights: MappedFile,
         projections: str,
         find_key_units: Callable[[Sample], list[np.ndarray]],
+        retrofit: Retrofit | None,
     ) -> None:
         """``projections`` stands for the arithmetic of the layers, as a probe has found it."""
         super().__init__(graphs, profile, shapes)
@@ -93,6 +115,9 @@ class CallOutExecutor(Executor):
         self._attention = [self._shared[last[layer]] for layer in layers]
         self._sinks = [Sinks(mixer.sinks) if mixer.sinks else None for mixer in mixers]
         self._scans = Scans(graphs, properties)
+        self.retro = retrofit.shape if retrofit else None
+        self._contexts = Contexts(retrofit) if retrofit else None
+        self._cross_attention = CrossAttention(self._contexts) if self._contexts else None
         self._loaded = False
         self._slots: list[int] = []  # of each row of the last call
         self._at_call_out: Attend | None = None
@@ -151,7 +176,13 @@ class CallOutExecutor(Executor):
         if token_ids and cache.recurrent:
             with self._calling():
                 self._scans.commit(cache, row, len(token_ids))
+        if self._contexts:
+            self._contexts.commit(cache, row, len(token_ids))
         cache.tokens += token_ids
+
+    def clear(self) -> None:
+        if self._contexts:
+            self._contexts.clear()
 
     def takes(self, cache: KVCache, window: int) -> bool:
         return cache.slots >= window and cache.layers[0].block_size == BLOCK_SIZE
@@ -221,7 +252,7 @@ class CallOutExecutor(Executor):
         found: list[tuple[list[np.ndarray], ...]] = [([], []) for _ in self._attention]
 
         def record(index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor) -> None:
-            if (mixer := self._mixers[index]).writes and not mixer.is_recurrent:
+            if index >= 0 and (mixer := self._mixers[index]).writes and not mixer.is_recurrent:
                 for port, chunks in enumerate(found[mixer.index]):
                     chunks.append(inputs[port].data[0].copy())
             output.data[...] = 0
@@ -237,6 +268,9 @@ class CallOutExecutor(Executor):
     def _mix(
         self, call: Call, plans: _Plans, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
     ) -> None:
+        if index < 0:
+            assert self._cross_attention
+            return self._cross_attention.run(call, ~index, inputs[0].data[0, 0], output.data[0])
         if not (mixer := self._mixers[index]).is_recurrent:
             return self._attend(call, plans, index, inputs, output)
         given, out = inputs[0].data[0, 0], output.data[0]
@@ -301,6 +335,8 @@ class CallOutExecutor(Executor):
             for part in parts:
                 load(part)
         if not self._loaded and len(self._stages) == len(parts):
+            if self._cross_attention:
+                self._cross_attention.load()
             self._key_units = [ov.Tensor(units) for units in self._find_key_units(self._sample)]
             self._loaded = True
             release_heap()
@@ -315,6 +351,6 @@ class CallOutExecutor(Executor):
             stage.attend = partial(
                 self._callbacks.call, CallOutExecutor._call_out, weakref.proxy(self)
             )
-            model = stage.join(part, self.taps)
+            model = stage.join(part, self.taps, self.retro.layers if self.retro else ())
             stage.compile(model, self.shapes.rows, properties, self._buffers)
         return stage

@@ -10,7 +10,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from pipeline.config import Config, Properties
-from pipeline.device.call_out import cpu_executor
+from pipeline.device.call_out import cpu_executor, retrofit_for
 from pipeline.device.cpu import cpu_profile
 from pipeline.device.executor import Executor
 from pipeline.device.ladder import Ladder, Progress
@@ -19,12 +19,13 @@ from pipeline.device.profile import Profile
 from pipeline.device.routing import NpuFirst, NpuPrefill, Router
 from pipeline.errors import DeviceUnavailable, InvalidInput, UnsupportedModel
 from pipeline.graph.static import Graphs
+from pipeline.ir.mapped import MappedFile
 from pipeline.sources import ModelFiles
 from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
-_NO_NPU = "No NPU was found."
+NO_NPU = "No NPU was found."
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,14 @@ class Opened:
     def progress(self) -> Progress:
         if ladder := self.router.ladder:
             return ladder.progress
-        return Progress(failure=None if self.reason == _NO_NPU else self.reason)
+        return Progress(failure=None if self.reason == NO_NPU else self.reason)
 
 
 def open_model(config: Config, store: Store) -> Opened:
     properties = config.properties or {}
 
     def on_cpu(reason: str | None, files: ModelFiles | None = None) -> Opened:
-        own = _without_npu(properties) if reason else properties
+        own = without_npu(properties) if reason else properties
         _check_properties("CPU", own)
         profile = cpu_profile(own)
         files = files or profile.obtain(config.model, config.weights, store)
@@ -56,10 +57,10 @@ def open_model(config: Config, store: Store) -> Opened:
 
     if config.device == "CPU":
         return on_cpu(None)
-    if (profile := _npu_profile(properties)) is None:
+    if (profile := find_npu_profile(properties)) is None:
         if config.device != "auto":
-            raise DeviceUnavailable(f"{_NO_NPU} For the likely cause: static-llm doctor")
-        return on_cpu(_NO_NPU)
+            raise DeviceUnavailable(f"{NO_NPU} For the likely cause: static-llm doctor")
+        return on_cpu(NO_NPU)
     files = profile.obtain(config.model, config.weights, store)
     try:
         return Opened(files, _with_npu(config, store, files, profile))
@@ -73,10 +74,15 @@ def open_model(config: Config, store: Store) -> Opened:
 
 
 def _with_npu(config: Config, store: Store, files: ModelFiles, npu: Profile) -> Router:
-    own = _without_npu(config.properties or {})
+    own = without_npu(config.properties or {})
     if config.device == "NPU+CPU":
         _check_properties("CPU", own)
-    ladder = Ladder(config, store, files, npu)
+    retrofit = None
+    if config.retrieval is not None:
+        form = cpu_profile({}, beside_npu=True).form
+        graphs = Graphs.of(files, form, config.kv, store, config.extend_context)
+        retrofit = retrofit_for(config, files, graphs, MappedFile(files.weights))
+    ladder = Ladder(config, store, files, npu, retrofit)
 
     def cpu(**settings: Any) -> Executor:
         profile = cpu_profile(own, beside_npu=True)
@@ -103,7 +109,7 @@ def _check_supported(files: ModelFiles, cpu: Profile, config: Config, store: Sto
             raise
 
 
-def _npu_profile(properties: Properties) -> Profile | None:
+def find_npu_profile(properties: Properties) -> Profile | None:
     if "NPU" in runs_on(properties):
         if (npu := find_npu()) is None:
             return None
@@ -111,11 +117,11 @@ def _npu_profile(properties: Properties) -> Profile | None:
     else:  # NPUW hands every part to another plugin, and NPU_* options have nothing to act on
         npu = Npu()
         _check_properties("NPU", {n: v for n, v in properties.items() if n.startswith("NPUW_")})
-        _check_properties("CPU", _without_npu(properties))
+        _check_properties("CPU", without_npu(properties))
     return npu_profile(npu, properties)
 
 
-def _without_npu(properties: Properties) -> Properties:
+def without_npu(properties: Properties) -> Properties:
     return {name: value for name, value in properties.items() if not name.startswith("NPU")}
 
 

@@ -9,10 +9,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from pipeline.device.kv_cache import KVCache
+from pipeline.device.kv_cache import KVCache, Neighbours
 from pipeline.device.profile import Profile
 from pipeline.device.shapes import Shapes
 from pipeline.errors import DeviceUnavailable
+from pipeline.graph.spec import RetroShape
 from pipeline.graph.static import Graphs, cause_of
 
 
@@ -26,6 +27,7 @@ class Part:
     # The last tokens may be alternatives, each to the token at one of these indices. An alternative
     # sees only what precedes that token. All lie in the same block of the cache.
     replaces: Sequence[int] = ()
+    neighbours: Sequence[Neighbours] = ()  # with retrieval, of each chunk that its tokens end
 
     @cached_property
     def positions(self) -> list[int]:
@@ -55,6 +57,7 @@ class Executor(ABC):
         self.graphs = graphs
         self.profile = profile
         self.shapes = shapes
+        self.retro: RetroShape | None = None
         self.taps: tuple[int, ...] = ()  # the layers whose inputs ``features`` gives
         self.attention_seconds: list[float] = []  # of each part of the last call, if they are known
 

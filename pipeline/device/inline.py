@@ -10,9 +10,11 @@ import openvino as ov
 from pipeline.device.executor import Call, Executor, explaining, fill_rows
 from pipeline.device.kv_cache import KVCache, LayerRows, visible
 from pipeline.device.profile import Profile
+from pipeline.device.retro import Contexts, InlineInputs
 from pipeline.device.shapes import Shapes
 from pipeline.device.shared_window import SharedWindow
 from pipeline.errors import NumericalError
+from pipeline.graph.retro_file import Retrofit
 from pipeline.graph.spec import HIDDEN, LENGTH, LOGITS, POSITIONS, TOKENS, mask_name
 from pipeline.graph.static import Graphs, Shape
 
@@ -26,8 +28,10 @@ class InlineExecutor(Executor):
         profile: Profile,
         shapes: Shapes,
         load_model: Callable[[Shape], ov.CompiledModel],
+        retrofit: Retrofit | None = None,
     ) -> None:
         super().__init__(graphs, profile, shapes)
+        self.retro, self._contexts = graphs.geometry.retro, Contexts(retrofit) if retrofit else None
         self._load_model = load_model
         self._bodies = [shape for window in shapes.windows for shape in shapes.models(window)]
         self._models: dict[Shape, ov.CompiledModel] = {}
@@ -45,6 +49,8 @@ class InlineExecutor(Executor):
 
     def clear(self) -> None:
         self._shared = None
+        if self._contexts:
+            self._contexts.clear()
 
     def takes(self, cache: KVCache, window: int) -> bool:
         return cache.slots == cache.layers[0].block_size == self.shapes.cache_slots(window)
@@ -68,7 +74,7 @@ class InlineExecutor(Executor):
         shape = Shape(call.rows, window.slots + call.rows)
         if is_own not in self._requests or self._requests[is_own].shape != shape:
             self._forget(is_own)
-            self._requests[is_own] = Body(self._model(shape), self.graphs, shape)
+            self._requests[is_own] = Body(self._model(shape), self.graphs, shape, self._contexts)
         self._last, self._head_rows = self._requests[is_own], []
         self._last.run(window, call, slots)
         # A NaN in one row reaches all the others, masked or not. None of them may be committed.
@@ -101,6 +107,8 @@ class InlineExecutor(Executor):
                 ]
                 rows = LayerRows(layer.tensors, layer.sliding_window, start, arrays)
                 layer.extend(rows, start + count)
+        if self._contexts:
+            self._contexts.commit(cache, row, count)
         cache.tokens += token_ids
 
     @cached_property
@@ -145,9 +153,12 @@ class _Request:
 class Body(_Request):
     """The model's layers for a fixed number of rows and a fixed window: prefill, or decode."""
 
-    def __init__(self, compiled: ov.CompiledModel, graphs: Graphs, shape: Shape) -> None:
+    def __init__(
+        self, compiled: ov.CompiledModel, graphs: Graphs, shape: Shape, contexts: Contexts | None
+    ) -> None:
         super().__init__(compiled)
-        self.shape = shape
+        self.shape, self._contexts = shape, contexts
+        self._retro = contexts and InlineInputs(self.request, contexts, graphs.form.masked_score)
         self._masked_score, self._geometry = graphs.form.masked_score, graphs.geometry
         names = {name for port in compiled.inputs for name in port.get_names()}
         # A graph may have no use for the last two.
@@ -186,7 +197,18 @@ class Body(_Request):
                 own = positions[0] + np.arange(len(positions))
                 mask[span, cache.slots :][:, span][visible(positions, own, size, own)] = 0
             mask[count:] = mask[count - 1]
+        if not (self._contexts and self._retro):
+            super().run()
+            return
+        # The encoder reads a chunk's states, which no neighbour affects. So a call that ends a
+        # chunk runs twice: first for those.
+        ends_chunk = any(part.neighbours for part in call.parts)
+        self._retro.fill([] if ends_chunk else self._contexts.of_rows(call))
         super().run()
+        self._contexts.note(call, self._retro.states)
+        if ends_chunk:
+            self._retro.fill(self._contexts.of_rows(call))
+            super().run()
 
     def _bind(self, cache: KVCache) -> None:
         self._bound = None

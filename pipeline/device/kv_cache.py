@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 
 import numpy as np
@@ -226,6 +226,22 @@ class LayerCache(LayerState):
             start += blocks * length
 
 
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """What has been retrieved for a chunk."""
+
+    ids: tuple[int, ...]  # of the passages
+    tokens: np.ndarray  # [neighbours, retrieved]. -1 pads.
+
+
+@dataclass(frozen=True, eq=False)
+class RetroToken:
+    """What RETRO's encoder needs of a token. Caches share one, unchanged."""
+
+    state: np.ndarray  # fp16: the input of the first cross-attention, standardised
+    neighbours: Neighbours | None  # if the token ends a chunk
+
+
 @dataclass(eq=False)
 class State:
     """What a model has computed for ``tokens``. Each layer says where it can be resumed."""
@@ -235,6 +251,7 @@ class State:
     rope_step: int = 0  # the keys were rotated for a sequence past so many RoPE switches
     prompt_length: int = 0  # the tokens after these are a reply
     checkpoints: dict[int, Checkpoint] | None = None  # by length, if the model has recurrent state
+    retro: list[RetroToken] = field(default_factory=list)  # for each token, with retrieval
 
     def reusable(self, tokens: list[int], rope_step: int) -> int:
         """How many leading ``tokens`` need not be computed again."""
@@ -258,7 +275,9 @@ class State:
     @property
     def size(self) -> int:
         states = (self.checkpoints or {}).values()
-        return self.bytes_of(0, len(self.tokens)) + sum(a.nbytes for each in states for a in each)
+        others = sum(array.nbytes for each in states for array in each)
+        others += len(self.retro) * self.retro[0].state.nbytes if self.retro else 0
+        return self.bytes_of(0, len(self.tokens)) + others
 
 
 @dataclass(eq=False)
@@ -307,13 +326,13 @@ class KVCache(State):
     def truncate(self, length: int) -> None:
         """``length`` is 0, or one that ``reusable`` has returned."""
         self._take_state(self, length)
-        del self.tokens[length:]
+        del self.tokens[length:], self.retro[length:]
         for layer in self.layers:
             layer.first = min(layer.first, length)
 
     def clear(self) -> None:
         self._take_state(self, 0)
-        self.tokens, self.rope_step = [], 0
+        self.tokens, self.retro, self.rope_step = [], [], 0
         for layer in self.layers:
             layer.clear()
 
@@ -321,6 +340,7 @@ class KVCache(State):
         length = len(self.tokens)
         layers = [layer.read(length) for layer in self.layers]
         snapshot = Snapshot(layers, list(self.tokens), self.rope_step, self.prompt_length)
+        snapshot.retro = list(self.retro)
         if self.recurrent and self.checkpoints is not None:
             snapshot.checkpoints = self.checkpoints | {length: self.recurrent.copy()}
         return snapshot
@@ -332,7 +352,7 @@ class KVCache(State):
         for layer, rows in zip(self.layers, source.layers, strict=True):
             layer.load(rows, length)
         self._take_state(source, length)
-        self.tokens = source.tokens[:length]
+        self.tokens, self.retro = source.tokens[:length], source.retro[:length]
 
     def _take_state(self, source: State, length: int) -> None:
         if self.recurrent and source.checkpoints is not None:

@@ -24,6 +24,7 @@ from pipeline.device.profile import Profile, Role
 from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE, Verdict
 from pipeline.device.shapes import choose_shapes
 from pipeline.errors import DeviceUnavailable, PipelineError
+from pipeline.graph.retro_file import Retrofit
 from pipeline.graph.static import Graphs, Shape
 from pipeline.sources import ModelFiles
 from pipeline.sources.hub import is_hub_id
@@ -53,8 +54,15 @@ class Progress:
 class Ladder:
     """It ends at the first window that fails. If that is the first, the constructor raises."""
 
-    def __init__(self, config: Config, store: Store, files: ModelFiles, profile: Profile) -> None:
-        graphs = Graphs.of(files, profile.form, config.kv, store, config.extend_context)
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        files: ModelFiles,
+        profile: Profile,
+        retrofit: Retrofit | None,
+    ) -> None:
+        graphs = Graphs.of(files, profile.form, config.kv, store, config.extend_context, retrofit)
         _check_weights(files, graphs, profile)
         # What is free now changes from run to run, and other shapes would mean another compile.
         total = Memory.now().total
@@ -68,9 +76,10 @@ class Ladder:
             store.root,
             config.extend_context,
             bool(config.self_check),
+            retrofit.file.parent if retrofit else None,
         )
         self._compiler = Compiler(files.name, graphs, profile, store, shapes)
-        self.executor = InlineExecutor(graphs, profile, shapes, self._compiler.load)
+        self.executor = InlineExecutor(graphs, profile, shapes, self._compiler.load, retrofit)
         self.progress = Progress()
         self._loaded = 0  # the largest window
         self._changed = threading.Condition()

@@ -12,9 +12,10 @@ from itertools import accumulate
 import numpy as np
 
 from pipeline.device.executor import Call, Executor, Part
-from pipeline.device.kv_cache import LayerRows, Snapshot
+from pipeline.device.kv_cache import LayerRows, Neighbours, RetroToken, Snapshot
 from pipeline.device.shapes import Shapes
 from pipeline.errors import NumericalError
+from pipeline.graph.spec import RetroShape
 from pipeline.graph.static import Graphs
 
 # Root mean square of a token's error, over that of its values.
@@ -125,6 +126,9 @@ def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) ->
     cache = executor.new_cache(executor.shapes.cache_slots(passage.window))
     if passage.start:
         cache.load(_filled(executor.graphs, filler, passage.start), passage.start)
+        if retro := executor.retro:
+            token = RetroToken(np.zeros(retro.hidden_size, np.float16), _neighbours(retro, 0))
+            cache.retro = [token] * passage.start
     length = passage.start + sum(len(call.tokens) for call in passage.calls)
     for call in passage.calls:
         first, logits, seconds = len(cache.tokens), [], {}
@@ -133,10 +137,15 @@ def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) ->
         for start in range(0, len(call.tokens), rows):
             chunk = call.tokens[start : start + rows]
             wanted = range(max(len(call.tokens) - _LOGIT_ROWS - start, 0), len(chunk))
+            retro = executor.retro
+            ends = retro.ends(len(cache.tokens), len(chunk)) if retro else ()
+            part = Part(
+                cache, chunk, len(wanted), (), [_neighbours(retro, n) for n in ends if retro]
+            )
             try:
                 for _ in range(1 + own_rows):  # the first time includes setting up
                     began = time.perf_counter()
-                    executor.run(Call([Part(cache, chunk, len(wanted))], rows, length))
+                    executor.run(Call([part], rows, length))
                 seconds[str(rows)] = time.perf_counter() - began
             except NumericalError:
                 if not own_rows:  # on the CPU, so the model itself is at fault
@@ -164,6 +173,11 @@ def _filled(graphs: Graphs, filler: Rows, length: int) -> Snapshot:
         arrays = [tensor.by_token(filler[index][tensor.role][:, :, order]) for tensor in tensors]
         layers.append(LayerRows(tensors, layer.sliding_window, 0, arrays))
     return Snapshot(layers, [0] * length)
+
+
+def _neighbours(shape: RetroShape, seed: int) -> Neighbours:
+    size = shape.neighbours, shape.retrieved
+    return Neighbours((), np.random.RandomState(seed).randint(shape.vocabulary, size=size))
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

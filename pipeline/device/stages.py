@@ -10,13 +10,15 @@ import openvino.opset13 as ops
 
 from pipeline.config import Properties
 from pipeline.core import CORE
+from pipeline.graph.retro import cannot_insert, sum_name
 from pipeline.graph.segments import ENABLED, pin_rows, port_name_parts, side_by_side
 from pipeline.graph.spec import LENGTH, POSITIONS, TOKENS, call_out_names, mixed_name, tap_name
 from pipeline.graph.static import Graphs, segment_name
 from pipeline.ir.mapped import MappedFile
-from pipeline.ir.nodes import model_of, result
+from pipeline.ir.nodes import model_of, reshape, result
 
 # Takes a segment's index, the inputs of the call-out after it, and that call-out's output.
+# RETRO's cross-attentions have the indices -1, -2 and so on.
 Attend = Callable[[int, Sequence[ov.Tensor], ov.Tensor], None]
 
 _infer = ov._pyopenvino.InferRequest.infer  # without the wrapper, which looks into every input
@@ -91,8 +93,8 @@ class Stage:
         self._files[0].resolve(model)
         return model
 
-    def join(self, indices: range, taps: Sequence[int]) -> ov.Model:
-        """These segments, each followed by its mixer."""
+    def join(self, indices: range, taps: Sequence[int], crossing: Sequence[int]) -> ov.Model:
+        """These segments, each followed by its mixer. ``crossing`` layers have cross-attention."""
         values: dict[str, ov.Output] = {}
         tapped = []
         segments = [self.read(segment_name(index)) for index in indices]
@@ -101,6 +103,8 @@ class Stage:
             mixer = self._graphs.geometry.mixers[index]
             names = call_out_names(index, mixer)
             residual = _residual(segment, names) if index in taps else None
+            if index in crossing:
+                self._add_cross_attention(segment, index, ~crossing.index(index))
             for node in segment.get_parameters():
                 name = node.get_friendly_name()
                 if name in values or given.setdefault(name, node) is not node:
@@ -138,6 +142,16 @@ class Stage:
             else:
                 array = buffers.view(name, list(port.shape), rows, port.element_type.to_dtype())
                 self._request.set_tensor(port, ov.Tensor(array, shared_memory=True))
+
+    def _add_cross_attention(self, segment: ov.Model, layer: int, index: int) -> None:
+        stream = next((n for n in segment.get_ops() if n.friendly_name == sum_name(layer)), None)
+        if stream is None:
+            raise cannot_insert()
+        readers, size = stream.output(0).get_target_inputs(), self._graphs.geometry.hidden_size
+        given = reshape(stream, 1, 1, -1, size).output(0)
+        total = ops.add(stream, CallOut([given], index, size, weakref.ref(self)).output(0))
+        for reader in readers:
+            reader.replace_source_output(total.output(0))
 
     def run(self, rows: int) -> None:
         for count, switch in self._enabled.items():

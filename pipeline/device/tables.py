@@ -11,6 +11,16 @@ from pipeline.graph.static import TABLES, Graphs
 from pipeline.ir.mapped import MappedFile
 from pipeline.ir.weights import Projection, find_projections, find_tables
 
+# The cosine between two models' signatures. Quantising leaves more than the first, and a fine-tuned
+# model more than the second.
+SAME_MODEL, RELATED_MODEL = 0.999, 0.9
+_SIGNATURE_ROWS = 16
+
+
+def signature_ids(vocabulary: int) -> np.ndarray:
+    """The tokens whose output rows tell a model from others, in any weight format."""
+    return np.linspace(0, vocabulary - 1, _SIGNATURE_ROWS).astype(np.int32)
+
 
 class Tables:
     def __init__(self, graphs: Graphs, weights: MappedFile) -> None:
@@ -23,6 +33,11 @@ class Tables:
 
     def output_rows(self, token_ids: np.ndarray) -> np.ndarray:
         return self._output.rows(token_ids)
+
+    def likeness(self, signature: np.ndarray) -> float:
+        ours, theirs = self.output_rows(signature_ids(self.vocabulary)).ravel(), signature.ravel()
+        lengths = np.linalg.norm(ours) * np.linalg.norm(theirs.astype(np.float32))
+        return float(ours @ theirs / lengths) if len(ours) == len(theirs) and lengths > 0 else 0
 
     def input_rows(self, token_ids: np.ndarray) -> np.ndarray:
         return self._input.rows(token_ids)

@@ -15,7 +15,7 @@ from pipeline.device.call_out import CallOutExecutor
 from pipeline.device.cpu import cpu_profile
 from pipeline.device.executor import Executor
 from pipeline.device.profile import Profile
-from pipeline.device.tables import Tables
+from pipeline.device.tables import RELATED_MODEL, SAME_MODEL, Tables
 from pipeline.drafting import eagle3, head_file
 from pipeline.drafting.head import DraftHead
 from pipeline.drafting.head_file import HeadWeights
@@ -43,9 +43,6 @@ SIBLINGS = {
 }
 
 _SHIPPED = Path(__file__).with_name("heads")
-# The cosine between a head's output rows and the model's. Quantising leaves more than the first,
-# and a fine-tuned model more than the second.
-_SAME_MODEL, _RELATED_MODEL = 0.999, 0.9
 _DEAREST = 0.48  # a sibling's guess, as a share of the model's step
 _SHARE_OF_MEMORY = 0.25  # of the caches' budget, for a sibling's weights
 
@@ -87,7 +84,7 @@ class Choice:
         path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib raises on an unknown user)
         if os.path.isfile(path) and not (os.access(path, os.R_OK) and is_gguf(path)):  # noqa: PTH113
             head = head_file.read(path)
-            if _likeness(head, self._tables) < _RELATED_MODEL:
+            if _likeness(head, self._tables) < RELATED_MODEL:
                 raise self._mismatch(name, "it was fitted to another model")
             return self._head(f"the draft head {path.name}", head.shape, lambda: head)
         settings = files.read_settings(path / files.CONFIG) if os.path.isdir(path) else {}  # noqa: PTH112
@@ -169,7 +166,7 @@ def best_head(store: Store, tables: Tables) -> Path | None:
     for file in *store.root.glob(f"{HEADS}/*/{HEAD_FILE}"), *_SHIPPED.glob("*.safetensors"):
         with _passing_over():
             head = head_file.read(file, "signature")
-            if _likeness(head, tables) >= _SAME_MODEL:
+            if _likeness(head, tables) >= SAME_MODEL:
                 found.append((head.tokens, file))
     return max(found)[1] if found else None
 
@@ -183,10 +180,7 @@ def _fits(shape: HeadShape, tables: Tables) -> bool:
 def _likeness(head: HeadWeights, tables: Tables) -> float:
     if not _fits(head.shape, tables) or "signature" not in head.tensors:
         return 0
-    ours = tables.output_rows(head_file.signature_ids(head.shape.vocabulary)).ravel()
-    theirs = head.tensors["signature"].astype(np.float32).ravel()
-    lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
-    return float(ours @ theirs / lengths) if len(ours) == len(theirs) and lengths > 0 else 0
+    return tables.likeness(head.tensors["signature"])
 
 
 @contextmanager

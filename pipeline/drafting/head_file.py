@@ -19,7 +19,6 @@ from pipeline.graph.draft_head import MATRICES, HeadShape, Tensors, tensor_shape
 FORMAT = "static-llm-pipeline.draft-head"
 VERSION = 1
 
-_SIGNATURE_ROWS = 16
 _ROWS_AT_ONCE = 256
 
 
@@ -47,11 +46,6 @@ class HeadWeights:
             fits = False
         if not fits:
             raise InvalidInput(f"The weights in {name} do not make up a draft head.")
-
-
-def signature_ids(vocabulary: int) -> np.ndarray:
-    """The tokens whose output rows tell a head's model from others, in any weight format."""
-    return np.linspace(0, vocabulary - 1, _SIGNATURE_ROWS).astype(np.int32)
 
 
 def quantised(name: str, rows: Callable[[np.ndarray], np.ndarray], ids: np.ndarray) -> Tensors:

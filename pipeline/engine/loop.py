@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.device.callbacks import signals_deferred
 from pipeline.device.executor import Call, Executor, Part
-from pipeline.device.kv_cache import Snapshot
+from pipeline.device.kv_cache import Neighbours, Snapshot
 from pipeline.device.routing import Route, Router
 from pipeline.drafting.drafter import Draft, Drafter, Sources
 from pipeline.engine.admission import Admission
@@ -22,6 +22,8 @@ from pipeline.engine.costs import Costs
 from pipeline.engine.scheduler import Demand, Scheduler
 from pipeline.engine.sequence import Sequence
 from pipeline.errors import NumericalError
+from pipeline.graph.retro import MOST_SEQUENCES
+from pipeline.retrieval.passages import Retriever
 
 _LIKELY = 0.15
 
@@ -75,8 +77,15 @@ class _Share:
 class Engine:
     """Any thread may ``add``. All else is for one thread at a time."""
 
-    def __init__(self, router: Router, spare_cache_bytes: int, sources: Sources | None) -> None:
+    def __init__(
+        self,
+        router: Router,
+        spare_cache_bytes: int,
+        sources: Sources | None,
+        retriever: Retriever | None = None,
+    ) -> None:
         """Without ``sources``, nothing is drafted."""
+        self.retriever = retriever
         self.router, self.executor = router, router.executor
         self.caches = CachePool(self.executor, spare_cache_bytes)
         self._admission = Admission(self.caches, self.executor.graphs.geometry.rope_step)
@@ -123,7 +132,10 @@ class Engine:
                 chunk = token_ids[start : start + step.counts[0]]
                 with signals_deferred():
                     cache = self.caches.fitted(cache, start + len(chunk), route.owner)
-                executor.run(Call([Part(cache, chunk, len(chunk))], step.rows, length))
+                part = Part(
+                    cache, chunk, len(chunk), (), self._neighbours(token_ids, start, len(chunk))
+                )
+                executor.run(Call([part], step.rows, length))
                 for row, found in enumerate(executor.logits(range(len(chunk)))):
                     logits = np.empty((length, len(found)), "f4") if logits is None else logits
                     logits[start + row] = found
@@ -204,7 +216,8 @@ class Engine:
             if fits and own.executor is route.executor:
                 batch.append(sequence)
                 free -= len(cache.tokens) if route.executor.shapes.shares_window else 0
-        return batch, route
+        is_limited = route.executor.graphs.geometry.retro is not None
+        return batch[:MOST_SEQUENCES] if is_limited else batch, route
 
     def _schedule(self, batch: list[Sequence], route: Route) -> tuple[list[_Share], int]:
         try:
@@ -241,13 +254,24 @@ class Engine:
                 samples, unscored = count >= demand.known, sequence.unscored(count)
                 num_logits = count - unscored.start if unscored else samples * (1 + len(taken))
                 replaces = [len(known) + d.depth for d in taken if d.is_alternative]
-                part = Part(sequence.cache, known + [d.token for d in taken], num_logits, replaces)
+                found = self._neighbours(sequence.token_ids, demand.start, len(known))
+                part = Part(
+                    sequence.cache, known + [d.token for d in taken], num_logits, replaces, found
+                )
                 by_row = dict(enumerate(taken, row + len(known)))
                 shares.append(
                     _Share(sequence, route.executor, sequence.prefills, part, row, samples, by_row)
                 )
                 row += count
         return shares, step.rows
+
+    def _neighbours(self, token_ids: list[int], start: int, count: int) -> list[Neighbours]:
+        """Of each chunk that ends within ``count`` tokens from ``start``."""
+        if not (self.retriever and (retro := self.executor.retro)):
+            return []
+        return [
+            self.retriever.find(token_ids[n - retro.chunk : n]) for n in retro.ends(start, count)
+        ]
 
     def _drafts(
         self, scheduler: Scheduler, sequence: Sequence, batch: list[Sequence]
@@ -256,6 +280,8 @@ class Engine:
             return []
         start = sequence.num_computed
         room = scheduler.draft_room(start, sequence.tokens_allowed)
+        if retro := self.executor.retro:  # no draft ends a chunk, so nothing is retrieved in vain
+            room = min(room, retro.chunk - 1 - (start + 1) % retro.chunk)
         if forced := sequence.forced():
             return [Draft(token, 1.0, depth) for depth, token in enumerate(forced[:room])]
         if not scheduler.has_spare_rows(len(batch)):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from threading import Event
 
 import numpy as np
@@ -12,7 +13,8 @@ from pipeline.device.recurrent_state import likely_partings
 from pipeline.drafting.drafter import Draft, Drafter, Pays
 from pipeline.engine.prompt_scores import PromptScores
 from pipeline.errors import Cancelled
-from pipeline.reply import Piece, Reply
+from pipeline.reply import Passage, Piece, Reply
+from pipeline.retrieval.passages import Retriever
 
 Progress = Callable[[int, int], None]
 
@@ -31,7 +33,9 @@ class Sequence:
         speculate: bool,
         progress: Progress | None,
         cancel: Event | None,
+        retriever: Retriever | None = None,
     ) -> None:
+        self._retriever = retriever
         options = request.options
         self._only_reads = options.max_new_tokens == 0
         needs_logits = (options.logprobs, options.prompt_logprobs) != (None, None)
@@ -222,4 +226,16 @@ class Sequence:
             logprobs=writer.logprobs,
             prompt_logprobs=tuple(self.prompt_scores.entries) if self.prompt_scores else (),
             reasoning_tokens=writer.reasoning_tokens,
+            passages=self._passages(),
         )
+
+    def _passages(self) -> tuple[Passage, ...]:
+        """Of the prompt's last whole chunk, and of every later one."""
+        if not (self._retriever and self.cache):
+            return ()
+        tokens, length = self.cache.retro, len(self._request.prompt_ids)
+        before = next((each for each in reversed(tokens[:length]) if each.neighbours), None)
+        read = (
+            each.neighbours.ids for each in [before, *tokens[length:]] if each and each.neighbours
+        )
+        return tuple(map(self._retriever.describe, dict.fromkeys(chain.from_iterable(read))))

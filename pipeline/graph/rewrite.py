@@ -11,7 +11,7 @@ import openvino.opset13 as ops
 
 from pipeline.config import CacheType
 from pipeline.errors import UnsupportedModel
-from pipeline.graph import integer
+from pipeline.graph import integer, retro
 from pipeline.graph.attention import AttentionBuilder
 from pipeline.graph.experts import route_experts
 from pipeline.graph.extension import Extension
@@ -19,6 +19,7 @@ from pipeline.graph.half import keep_in_range
 from pipeline.graph.lookup import look_up_on_host
 from pipeline.graph.normalise import EXPORT_AGAIN, Attention, normalise
 from pipeline.graph.recurrences import Extracted, extract
+from pipeline.graph.retro_file import Retrofit
 from pipeline.graph.rope import follow_length, follow_positions
 from pipeline.graph.rope_tables import take_rope_tables_from_host
 from pipeline.graph.segments import cut
@@ -51,7 +52,7 @@ from pipeline.ir.weights import Projection, decompressed, find_projections, find
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _MOST_POSITIONS = 2**18
-_HOST_INPUTS = ("past.", "mask.", "mixed.")
+_HOST_INPUTS = ("past.", "mask.", "mixed.", "retro.")
 _SCALE_FACTOR = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _LEAST_SCALE_FACTOR = 8.0  # what the exporter records; older IRs have none
 
@@ -66,7 +67,12 @@ class Rewritten:
 
 
 def rewrite(
-    model: ov.Model, config: dict[str, Any], form: GraphForm, kv: CacheType, extended: bool = False
+    model: ov.Model,
+    config: dict[str, Any],
+    form: GraphForm,
+    kv: CacheType,
+    extended: bool = False,
+    retrofit: Retrofit | None = None,
 ) -> Rewritten:
     """Consumes ``model``. Raises ``UnsupportedModel`` for any part that would come out wrong."""
     limits = (config[key] for key in _POSITION_KEYS if config.get(key))
@@ -92,6 +98,8 @@ def rewrite(
     hidden, head_projection, hidden_size = _cut_off_head(logits)
     projections = [p for p in projections if p.node.get_name() != head_projection.node.get_name()]
     outputs = [hidden, *chain.from_iterable(results)]
+    if retrofit:
+        outputs.append(retro.Builder(retrofit.shape, retrofit.tensors).insert(mixers.sums))
     switches = follow_length(outputs, ops.minimum(length, np.int32(declared)), declared)
     _check_long_rope(config, switches, declared)
     if extension:
@@ -115,6 +123,7 @@ def rewrite(
         weight_formats=tuple(sorted({projection.format for projection in projections})),
         weight_bytes=sum(_held_bytes(projection, form) for projection in projections),
         rope_tables=rope_tables,
+        retro=retrofit.shape if retrofit else None,
     )
     head = model_of([logits], "head")
     if not form.call_out:
@@ -134,6 +143,7 @@ class _Mixers:
         self.replaced: list[Mixer] = []
         self.layers: dict[str, Layer] = {}  # by their cache
         self.extracted: list[Extracted] = []
+        self.sums: list[ov.Node | None] = []  # where each attention joins the residual stream
 
     def replace(self, found: Attention | ov.Node) -> list[ov.Node]:
         """Returns the outputs that the host reads."""
@@ -152,6 +162,9 @@ class _Mixers:
         self.replaced.append(mixer)
         mixed, results = self._builder.build(segment, mixer, layer, found.node.input_values()[:3])
         redirect(found.output, mixed)
+        self.sums.append(total := retro.attention_sum(mixed))
+        if total:
+            total.set_friendly_name(retro.sum_name(segment + 1))
         return results
 
 

@@ -172,6 +172,33 @@ class RopeTable:
 
 
 @dataclass(frozen=True)
+class RetroShape:
+    """RETRO's additions to a model: an encoder, and cross-attention in some of its layers."""
+
+    hidden_size: int  # the model's
+    vocabulary: int
+    layers: tuple[int, ...]  # counted from 1
+    width: int  # of the encoder, and of every added attention
+    heads: int
+    neighbours: int
+    chunk: int  # tokens
+    retrieved: int  # tokens of a neighbour and its continuation
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def slots(self) -> int:
+        """That a token attends over."""
+        return self.neighbours * self.retrieved
+
+    def ends(self, start: int, count: int) -> range:
+        """The lengths at which chunks end, as ``count`` tokens follow the first ``start``."""
+        return range(start + self.chunk - start % self.chunk, start + count + 1, self.chunk)
+
+
+@dataclass(frozen=True)
 class Geometry:
     """What the host must know to drive a rewritten model."""
 
@@ -186,6 +213,7 @@ class Geometry:
     weight_formats: tuple[WeightFormat, ...]  # those of the layers' projections
     weight_bytes: int
     rope_tables: tuple[RopeTable, ...] = ()
+    retro: RetroShape | None = None  # if the body holds its cross-attention
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Geometry:
@@ -200,7 +228,8 @@ class Geometry:
             name: tuple(kind(**_frozen(item)) for item in fields[name])
             for name, kind in kinds.items()
         }
-        return cls(**_frozen(fields) | lists)
+        retro = fields["retro"] and RetroShape(**_frozen(fields["retro"]))
+        return cls(**_frozen(fields) | lists | {"retro": retro})
 
     @property
     def sliding_windows(self) -> list[int]:

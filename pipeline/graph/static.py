@@ -14,7 +14,9 @@ import openvino as ov
 from pipeline.config import CacheType
 from pipeline.core import CORE
 from pipeline.errors import ModelUnavailable, StorageError, UnsupportedModel
+from pipeline.graph import retro
 from pipeline.graph.multimodal import for_text
+from pipeline.graph.retro_file import Retrofit
 from pipeline.graph.spec import (
     HIDDEN,
     LENGTH,
@@ -71,13 +73,22 @@ class Graphs:
 
     @classmethod
     def of(
-        cls, files: ModelFiles, form: GraphForm, kv: CacheType, store: Store, extended: bool = False
+        cls,
+        files: ModelFiles,
+        form: GraphForm,
+        kv: CacheType,
+        store: Store,
+        extended: bool = False,
+        retrofit: Retrofit | None = None,
     ) -> Graphs:
-        """Rewrites the model the first time, and reads only its description from then on."""
+        """Rewrites the model the first time, and reads only its description from then on.
+
+        A ``retrofit`` is for inline attention only.
+        """
 
         def build(folder: Path) -> None:
             log.info("Preparing %s (once)...", files.name)
-            _write(folder, files, form, kv, extended)
+            _write(folder, files, form, kv, extended, retrofit)
 
         # Rewriting for call-outs is quicker than hashing the weights would be.
         identify = store.change_stamp if form.call_out else store.content_hash
@@ -88,6 +99,7 @@ class Graphs:
         root = Path(__file__).parents[1]
         code = store.code_hash([*root.glob("graph/*.py"), *root.glob("ir/*.py")])
         key = [ir, asdict(form), kv, extended, ov.get_version(), code]
+        key += [store.content_hash(retrofit.file)] if retrofit else []
         folder = store.fetch("graphs", key, build, label=files.name)
         geometry, *segments = json.loads((folder / "description.json").read_bytes())
         return cls(folder, form, kv, Geometry.from_json(geometry), *segments)
@@ -132,6 +144,11 @@ class Graphs:
             sizes |= {mask_name(n): [1, 1, rows, shape.slots] for n in geometry.sliding_windows}
             sizes |= {tensor.name: list(tensor.shape(shape.past)) for tensor in self.cache_tensors}
             sizes |= {t.name: [1, rows, len(t.frequencies[0])] for t in geometry.rope_tables}
+            if added := geometry.retro:
+                slots = retro.inline_chunks(added, rows) * added.slots
+                context = [1, added.heads, slots, added.head_size]
+                sizes |= dict.fromkeys(retro.context_names(added), context)
+                sizes |= {retro.MASK: [1, 1, rows, slots], retro.HAS_NEIGHBOURS: [1, rows, 1]}
             model.reshape({port.any_name: sizes[port.any_name] for port in model.inputs})
         return model
 
@@ -144,7 +161,14 @@ def recurrence_name(index: int) -> str:
     return f"recurrence-{index}"
 
 
-def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType, extended: bool) -> None:
+def _write(
+    folder: Path,
+    files: ModelFiles,
+    form: GraphForm,
+    kv: CacheType,
+    extended: bool,
+    retrofit: Retrofit | None,
+) -> None:
     from pipeline.graph.rewrite import rewrite  # which a warm start need not import
 
     weights = MappedFile(files.weights)
@@ -157,7 +181,7 @@ def _write(folder: Path, files: ModelFiles, form: GraphForm, kv: CacheType, exte
             f"{files.graph} is not a whole OpenVINO IR ({cause_of(error)}). Get the model again."
         ) from error
     try:
-        rewritten = rewrite(model, files.text_config, form, kv, extended)
+        rewritten = rewrite(model, files.text_config, form, kv, extended, retrofit)
         if not form.call_out:
             graphs = Graphs(folder, form, kv, rewritten.geometry)
             check_fixed(graphs.pin(rewritten.body[0].clone(), Shape(rows=3, slots=64)))

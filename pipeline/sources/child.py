@@ -33,6 +33,10 @@ def run(name: str, source: Path, output: Path, weights: str, group: int | None) 
     _run(f"export {name}", export_main, [str(source), str(output), weights, group])
 
 
+def export_encoder(name: str, source: Path, output: Path) -> None:
+    _run(f"export {name}", encoder_main, [str(source), str(output)])
+
+
 def convert_gguf(
     name: str, parts: list[Path], output: Path, weights: str | None, int4_groups: tuple[int, ...]
 ) -> None:
@@ -69,6 +73,12 @@ def export_main(request: str, report: int) -> None:
         conversion.convert_model(Path(source), Path(output), weights, group)
 
 
+def encoder_main(request: str, report: int) -> None:
+    with _reporting(report):
+        _quieten_tools()
+        conversion.convert_encoder(*map(Path, json.loads(request)))
+
+
 def gguf_main(request: str, report: int) -> None:
     with _reporting(report):
         from pipeline.sources.gguf.conversion import convert  # which is slow to import
@@ -95,7 +105,9 @@ class _LoadWatcher(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if "LOAD REPORT" in message and "MISSING" in message:
+        # An encoder's pooler is not used.
+        missing = (line for line in message.splitlines() if "|" in line and "MISSING" in line)
+        if "LOAD REPORT" in message and not all(line.startswith("pooler.") for line in missing):
             raise ValueError("its files lack some of the weights that config.json calls for.")
 
 

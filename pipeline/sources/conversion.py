@@ -70,6 +70,23 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
         shutil.rmtree(staging)
 
 
+def convert_encoder(checkpoint: Path, output: Path) -> None:
+    """Write an IR, with fp16 weights, that gives each token's last hidden state."""
+    from optimum.exporters.openvino import main_export
+    from optimum.intel import OVConfig
+
+    main_export(
+        str(checkpoint),
+        output,
+        task="feature-extraction",
+        library_name="transformers",
+        ov_config=OVConfig(dtype="fp16"),
+        local_files_only=True,
+        trust_remote_code=False,
+        model_loading_kwargs={"weights_only": True},
+    )
+
+
 def _save_text_model(checkpoint: Path, folder: Path) -> None:
     """As a checkpoint of its own, so that the other models cost no export."""
     import torch

@@ -105,15 +105,24 @@ class ModelFiles:
 
 def read_settings(file: Path) -> dict[str, Any]:
     """One of a model's JSON files; empty if the model has none."""
-    if not file.is_file():
-        return {}
-    try:
-        settings = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelUnavailable(f"Cannot read {file} ({error}). Get the model again.") from error
-    if not isinstance(settings, dict):
+    if not isinstance(settings := _read_json(file, {}), dict):
         raise ModelUnavailable(f"{file} does not hold a JSON object. Get the model again.")
     return settings
+
+
+def read_list(file: Path) -> list[dict[str, Any]]:
+    """The same, for one that lists objects."""
+    items = _read_json(file, [])
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        raise ModelUnavailable(f"{file} does not list JSON objects. Get the model again.")
+    return items
+
+
+def _read_json(file: Path, absent: object) -> object:
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else absent
+    except (OSError, ValueError) as error:
+        raise ModelUnavailable(f"Cannot read {file} ({error}). Get the model again.") from error
 
 
 def names_in(folder: Path) -> set[str]:

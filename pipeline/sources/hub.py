@@ -153,6 +153,7 @@ def download(
     vet: Callable[[Path, set[str]], None] = lambda *_: None,
     *,
     with_weights: bool = True,
+    also: re.Pattern[str] | None = None,
 ) -> Path:
     """Fetch what is needed. ``vet(folder, names)`` may refuse the model before its weights come.
 
@@ -168,7 +169,10 @@ def download(
                 "IR or a GGUF file; adapters do not run here."
             )
         folder = _fetch(hub_id, files.CONFIG).parent  # named after the commit
-        for name in files.description_files(names):
+        for name in [
+            *files.description_files(names),
+            *(filter(also.fullmatch, names) if also else ()),
+        ]:
             _fetch(hub_id, name, folder.name)
         vet(folder, names)
         if with_weights:

@@ -5,40 +5,18 @@ interrupted one goes on when the command is given again.
 """
 
 import argparse
-import math
-import sys
-
-from tqdm import tqdm
 
 from pipeline.cli import printable, run_command
+from pipeline.cli.fitting import add_fitting_arguments, progress_bar
 from pipeline.cli.model import add_source_arguments
 from pipeline.tuning.run import TIMING, tune
-
-_MOST_MINUTES = 7 * 24 * 60
-_BAR = "{desc} {percentage:3.0f}% |{bar}| {n:.0f} of {total:g} minutes"
-_LOG_SECONDS = 60  # between two states of the bar, where nobody is watching
 
 
 def main() -> None:
     args = _parser().parse_args()
     options = {name: getattr(args, name) for name in ("model", "weights", "cache_dir")}
-    interval = 0.5 if sys.stderr.isatty() else _LOG_SECONDS
-    with tqdm(
-        total=args.minutes, bar_format=_BAR, mininterval=interval, miniters=0, delay=1
-    ) as bar:
-
-        def show(doing: str, seconds: float) -> None:
-            bar.set_description_str(doing, refresh=False)
-            bar.update(min(seconds / 60, args.minutes) - bar.n)
-
-        try:
-            tuned = tune(options, args.minutes, args.seed, show)
-        except KeyboardInterrupt:
-            rest = (
-                "The head is stored" if bar.desc == TIMING else "The same command goes on from here"
-            )
-            bar.write(f"Stopped. {rest}.", sys.stderr)
-            raise
+    with progress_bar(args.minutes, TIMING, "The head is stored") as show:
+        tuned = tune(options, args.minutes, args.seed, show)
     trial = tuned.trial
     lines = [
         f"The head for {tuned.model} was fitted on {tuned.tokens:,} tokens: {tuned.file}",
@@ -53,30 +31,9 @@ def main() -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="static-llm tune", description=__doc__)
-    parser.add_argument(
-        "--minutes", type=_minutes, default=60, metavar="N", help="time to spend (default: 60)"
-    )
-    parser.add_argument(
-        "--seed", type=_seed, default=0, help="of the text and the fit (default: 0)"
-    )
+    add_fitting_arguments(parser)
     add_source_arguments(parser)
     return parser
-
-
-def _minutes(text: str) -> float:
-    try:
-        minutes = float(text)
-    except ValueError:
-        minutes = math.nan
-    if not 0 < minutes <= _MOST_MINUTES:
-        raise argparse.ArgumentTypeError(f"expected a number above 0, up to {_MOST_MINUTES:,}")
-    return minutes
-
-
-def _seed(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**63):
-        raise argparse.ArgumentTypeError("expected a whole number from 0")
-    return int(text)
 
 
 if __name__ == "__main__":

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from pickle import UnpicklingError
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.device.tables import Tables
+from pipeline.device.tables import Tables, signature_ids
 from pipeline.drafting.head import normalised
-from pipeline.drafting.head_file import HeadWeights, signature_ids
+from pipeline.drafting.head_file import HeadWeights
 from pipeline.graph.draft_head import HeadShape, Tensors
 from pipeline.tuning.corpus import Corpus
 from pipeline.tuning.network import Network
+from pipeline.tuning.optimiser import Optimiser
 
 _TOKENS = 8192  # the commonest, which are all that the head can guess
 _RAREST = 1e-5  # how often the rarest of those occurs, which an earlier head's are credited with
@@ -23,8 +22,7 @@ _SLICES, _SLICE_ROWS = 16, 192  # of a batch
 _SLICES_AT_ONCE = 4
 _DRAFTS = 3
 _SAMPLE_ROWS = 8192  # for the features' means and spreads
-_MATRIX_RATE, _VECTOR_RATE, _WEIGHT_DECAY, _MOMENTUM = 0.025, 0.003, 0.15, 0.9
-_WARM_UP_STEPS = 10
+_RATES, _WEIGHT_DECAY = (0.025, 0.003), 0.15
 _NOISE = 0.3  # on the features, against learning the corpus by heart
 _REGRESSION = 1.0
 _TEACHER_TEMPERATURE = 0.8
@@ -47,7 +45,6 @@ class Fit:
         held_out = min(math.ceil(corpus.rows * _HELD_OUT_SHARE), _SLICES * _SLICE_ROWS)
         self._fitted_rows = max(corpus.rows - held_out, 1)
         self._held_out = np.arange(corpus.rows - held_out, corpus.rows)
-        self._dtype = torch.bfloat16 if _has_bf16() else torch.float32
         counts = np.bincount(self._tokens[:, 0], minlength=shape.vocabulary)
         self._new_share = corpus.rows / (corpus.rows + (earlier.tokens if earlier else 0))
         if earlier:
@@ -65,32 +62,30 @@ class Fit:
         torch.manual_seed(seed)
         output = torch.from_numpy(tables.output_rows(self._token_ids))
         self._network = Network(shape, output, self._final_mean, self._final_size)
+        matrices = self._network.matrices.values()
+        self.optimiser = Optimiser(self._network, matrices, _RATES, _WEIGHT_DECAY)
+        self._dtype = self.optimiser.dtype
         self._teacher_bias = (self._network.bias.detach() / _TEACHER_TEMPERATURE).to(self._dtype)
         if earlier:
             self._mean, self._scale = (earlier.tensors[f"feature_{n}"] for n in ("mean", "scale"))
             self._network.load(earlier.tensors, self._token_ids)
         self._network.output = self._network.output.to(self._dtype)
-        self._velocities = [torch.zeros_like(each) for each in self._network.matrices.values()]
-        vectors = [*self._network.gains.values(), self._network.bias]
-        self._adam = torch.optim.Adam(vectors, betas=(0.9, 0.98))
-        self.steps = 0
 
     @property
     def epochs(self) -> float:
-        return self.steps * _SLICES * _SLICE_ROWS / max(self._fitted_rows, _SLICES * _SLICE_ROWS)
+        return (
+            self.optimiser.steps
+            * _SLICES
+            * _SLICE_ROWS
+            / max(self._fitted_rows, _SLICES * _SLICE_ROWS)
+        )
 
-    def step(self, done: float) -> float:
-        """One batch, with so much of the run done. Returns the share of right first drafts."""
-        self._network.zero_grad()
+    def step(self, done: float) -> str:
         # Small parts keep their logits in the CPU's caches, and need no fresh pages.
         parts = np.split(self._batch_rows(), _SLICES // _SLICES_AT_ONCE)
         right, guesses = np.sum([self._add_gradients(rows) for rows in parts], axis=0)
-        self.steps += 1
-        share = min(self.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.01) * self._new_share
-        self._adam.param_groups[0]["lr"] = share * _VECTOR_RATE
-        self._adam.step()
-        self._step_matrices(share * _MATRIX_RATE)
-        return right / max(guesses, 1)
+        self.optimiser.step(done, self._new_share)
+        return f"{right / max(guesses, 1):.0%} right"
 
     @torch.no_grad()
     def score(self) -> float:
@@ -109,26 +104,11 @@ class Fit:
         tensors |= {"feature_mean": self._mean, "feature_scale": self._scale}
         return HeadWeights(self._shape, tensors | self._network.tensors(), made_with)
 
-    def save(self, file: Path) -> None:
-        state = self.steps, self._network.state_dict(), self._adam.state_dict(), self._velocities
-        with file.open("wb") as stream:
-            torch.save(state, stream)
-
-    def restore(self, file: Path) -> bool:
-        """False if a power cut has left no whole file."""
-        try:
-            self.steps, network, adam, self._velocities = torch.load(file, weights_only=True)
-        except OSError, EOFError, RuntimeError, UnpicklingError:
-            return False
-        self._network.load_state_dict(network)
-        self._adam.load_state_dict(adam)
-        return True
-
     def _batch_rows(self) -> np.ndarray:
         """``[slices, rows]``. An epoch takes each slice once, and cuts them somewhere new."""
         rows = self._fitted_rows
         count = max(rows // _SLICE_ROWS, _SLICES)
-        epoch, batch = divmod(self.steps, count // _SLICES)
+        epoch, batch = divmod(self.optimiser.steps, count // _SLICES)
         random = np.random.default_rng([self._seed, epoch])
         starts = random.permutation(count) * _SLICE_ROWS + random.integers(_SLICE_ROWS)
         chosen = starts[batch * _SLICES :][:_SLICES]
@@ -185,30 +165,3 @@ class Fit:
             loss = loss + _REGRESSION * distance / final.shape[1]
         (loss / (_SLICES * _SLICE_ROWS)).backward()
         return right
-
-    @torch.no_grad()
-    def _step_matrices(self, rate: float) -> None:
-        """Muon. torch's own always computes in bf16, which most laptops' CPUs lack."""
-        for matrix, velocity in zip(self._network.matrices.values(), self._velocities, strict=True):
-            velocity.lerp_(matrix.grad, 1 - _MOMENTUM)
-            direction = _orthogonal(matrix.grad.lerp_(velocity, _MOMENTUM).to(self._dtype))
-            matrix.mul_(1 - rate * _WEIGHT_DECAY)
-            matrix.sub_(direction, alpha=rate * max(1, len(matrix) / matrix.shape[1]) ** 0.5)
-
-
-def _orthogonal(matrix: Tensor) -> Tensor:
-    """Brings the singular values near 1, by Newton-Schulz steps with Muon's coefficients."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonal(matrix.T.contiguous()).T
-    matrix = matrix / (matrix.norm() + 1e-12)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(
-            gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445
-        )
-    return matrix
-
-
-def _has_bf16() -> bool:
-    found = torch.cpu.get_capabilities()
-    return bool(found.get("avx512_bf16") or found.get("amx_bf16"))

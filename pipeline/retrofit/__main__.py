@@ -1,0 +1,62 @@
+"""Indexes documents, and fits layers onto a model through which it reads them as it writes.
+
+Nothing leaves this machine. An interrupted run goes on when the command is given again.
+"""
+
+import argparse
+
+from pipeline.cli import printable, run_command
+from pipeline.cli.documents import documents_in
+from pipeline.cli.fitting import add_fitting_arguments, progress_bar
+from pipeline.cli.model import add_source_arguments
+from pipeline.tuning.retrofit import DEFAULT_EMBEDDER, SCORING, retrofit
+
+_SIGNIFICANT = 3  # standard errors
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    options = {name: getattr(args, name) for name in ("model", "weights", "cache_dir")}
+    documents = documents_in(args.documents)
+    with progress_bar(args.minutes, SCORING, f"{args.out} is finished") as show:
+        done = retrofit(
+            options, documents, args.out, args.embedding_model, args.minutes, args.seed, show
+        )
+    true, shuffled, none = done.losses.T
+    gain = shuffled - true
+    error = gain.std(ddof=1) / len(gain) ** 0.5 if len(gain) > 1 else float("inf")
+    lines = [
+        f"Indexed {done.documents:,} documents of {done.tokens:,} tokens for {done.model}.",
+        f"On {len(gain)} held-out documents the loss is {true.mean():.3f} with their neighbours, "
+        f"{shuffled.mean():.3f} with shuffled ones, and {none.mean():.3f} without the new layers.",
+        "The neighbours help."
+        if gain.mean() > _SIGNIFICANT * error
+        else "That does not show that the neighbours help. More documents or --minutes may.",
+        f"To use it, add: --retrieval {args.out}",
+    ]
+    print(printable("\n".join(lines)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="static-llm retrofit", description=__doc__)
+    add_source_arguments(parser)
+    add = parser.add_argument
+    add("out", metavar="OUT", help="a new folder, for the index and the layers")
+    add(
+        "--documents",
+        required=True,
+        metavar="FOLDER",
+        help="of text, PDF and .docx files, or a pattern",
+    )
+    add(
+        "--embedding-model",
+        default=DEFAULT_EMBEDDER,
+        metavar="MODEL",
+        help="a sentence-transformers model, which finds the passages (default: %(default)s)",
+    )
+    add_fitting_arguments(parser)
+    return parser
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -15,12 +15,24 @@ import psutil
 # It gets its argument, and the descriptor to which it writes what the parent reads.
 ChildMain = Callable[[str, int], None]
 
+_NICENESS = 10
+
 
 @contextmanager
 def child_process(
-    main: ChildMain, argument: str, environment: Mapping[str, str] | None = None
+    main: ChildMain,
+    argument: str,
+    environment: Mapping[str, str] | None = None,
+    *,
+    in_background: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs ``main`` in a new Python, which is gone when the block ends."""
+    """Runs ``main`` in a new Python, which is gone when the block ends.
+
+    In the background it has a low priority, and the terminal's Ctrl-C does not reach it.
+    """
+    flags = 0
+    if sys.platform == "win32" and in_background:
+        flags = subprocess.BELOW_NORMAL_PRIORITY_CLASS | subprocess.CREATE_NEW_PROCESS_GROUP
     code = f"import {__name__} as c, {main.__module__} as m; c.run_as_child(m.{main.__name__})"
     # With -P and this path, the child imports this package and nothing from the current folder.
     paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
@@ -29,8 +41,13 @@ def child_process(
         env={**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(paths)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        creationflags=flags,
+        process_group=0 if in_background and not flags else None,
     ) as process:
         try:
+            if in_background and not flags:
+                with suppress(psutil.Error):
+                    psutil.Process(process.pid).nice(_NICENESS)
             yield process
         finally:  # after Ctrl-C, it must be gone before its folder is deleted
             process.kill()

@@ -1,6 +1,6 @@
 """What generation gives back: pieces while it runs, and a reply at the end."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -97,3 +97,8 @@ class Reply:
                 for call in self.tool_calls
             ]
         return message
+
+    @property
+    def cited(self) -> dict[str, Any]:
+        """The passages as a field for JSON, or no field if there are none."""
+        return {"passages": list(map(asdict, self.passages))} if self.passages else {}

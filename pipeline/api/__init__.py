@@ -8,6 +8,7 @@ from pipeline.decoding.options import Options
 from pipeline.device.memory import Memory
 from pipeline.device.self_check import LOGIT_TOLERANCE, ROW_TOLERANCE
 from pipeline.engine.copies import Copy, recording_copies
+from pipeline.retrieval.embedder import unit_length
 from pipeline.sources import WEIGHT_FORMATS
 from pipeline.sources.inventory import StoredModel
 from pipeline.sources.recommended import RECOMMENDED
@@ -29,4 +30,5 @@ __all__ = [
     "check_environment",
     "describe_machine",
     "recording_copies",
+    "unit_length",
 ]

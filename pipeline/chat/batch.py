@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MAX_CHARACTERS = 500_000_000
 # Replies wait for the lines before them. An interruption costs no more than so many.
 _MOST_UNWRITTEN = 64
-_RESULT_FIELDS = {"key", "line", "text", "reasoning", "finish_reason", "error"}
+_RESULT_FIELDS = {"key", "line", "text", "reasoning", "finish_reason", "passages", "error"}
 _FORMS = 'a JSON string, a list of messages, or an object with "prompt" or "messages"'
 
 Record = dict[str, Any]
@@ -139,7 +139,7 @@ def _answer(
         finally:
             bar.update()
         thought = {"reasoning": reply.reasoning} if reply.reasoning else {}
-        return {"text": reply.text, **thought, "finish_reason": reply.finish_reason}
+        return {"text": reply.text, **thought, "finish_reason": reply.finish_reason, **reply.cited}
 
     async def run() -> int:
         places, errors = asyncio.Semaphore(AT_ONCE), 0

@@ -213,6 +213,8 @@ class Session:
         reply = self._last_reply = stream.reply
         assert reply is not None
         self._chat = chat.with_messages(reply.message)
+        if documents := dict.fromkeys(passage.document for passage in reply.passages):
+            self._display.note(f"Drew on: {', '.join(documents)}")
         if reply.finish_reason == "length":
             at_limit = len(reply.token_ids) == options.get("max_new_tokens")
             cause = "it reached --max-new-tokens" if at_limit else "the context is full"

@@ -31,6 +31,10 @@ _CPU_PREFILL_ROWS = 32
 Message = str | Verdict | PipelineError | None
 
 
+class Interrupted(DeviceUnavailable):
+    """By a signal or for want of memory, so that another try may well succeed."""
+
+
 @dataclass(frozen=True)
 class Job:
     files: ModelFiles
@@ -64,7 +68,7 @@ def main(job_file: str, report: int) -> None:
             send(error)
         except (PipelineError, RuntimeError, MemoryError) as error:
             cause = f"The {job.profile.label} cannot run {job.files.name}: {cause_of(error)}"
-            send(DeviceUnavailable(cause))
+            send((Interrupted if isinstance(error, MemoryError) else DeviceUnavailable)(cause))
 
 
 class _Forwarder(logging.Handler):

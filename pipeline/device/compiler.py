@@ -11,7 +11,7 @@ import mmap
 import sys
 import time
 from ctypes import c_int, c_size_t, c_void_p
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +94,10 @@ class Compiler:
         return [graphs.folder.name, weights]  # the name stands for the form and OpenVINO's version
 
     def _options(self, shape: Shape) -> Properties:
-        """NPUW leaves the weights out of a folded model's blob, and reads them from this path."""
+        """NPUW leaves the weights out of a folded model's blob, and reads them from this path.
+
+        It takes that as UTF-8, on Windows too.
+        """
         return {"WEIGHTS_PATH": str(self._graphs.weights(shape.part)), **self.properties(shape)}
 
     def _build(self, shape: Shape, folder: Path) -> None:
@@ -119,6 +122,7 @@ class Compiler:
         (folder / _SECONDS).write_text(json.dumps(time.perf_counter() - began), "utf-8")
 
 
+@cache
 def _mapped_at(file: Path, address: int) -> np.ndarray:
     """Its bytes, at another address if that one is taken. Python's ``mmap`` cannot ask for one."""
     size = file.stat().st_size

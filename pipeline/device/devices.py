@@ -57,7 +57,14 @@ def open_model(config: Config, store: Store) -> Opened:
 
     if config.device == "CPU":
         return on_cpu(None)
-    if (profile := find_npu_profile(properties)) is None:
+    for_npu = properties
+    if config.device == "NPU+CPU" and "NPU" in runs_on(properties):
+        for_npu = {
+            n: v
+            for n, v in properties.items()
+            if not _accepts("CPU", n, v) or _accepts("NPU", n, v)
+        }
+    if (profile := find_npu_profile(for_npu)) is None:
         if config.device != "auto":
             raise DeviceUnavailable(f"{NO_NPU} For the likely cause: static-llm doctor")
         return on_cpu(NO_NPU)
@@ -74,9 +81,7 @@ def open_model(config: Config, store: Store) -> Opened:
 
 
 def _with_npu(config: Config, store: Store, files: ModelFiles, npu: Profile) -> Router:
-    own = without_npu(config.properties or {})
-    if config.device == "NPU+CPU":
-        _check_properties("CPU", own)
+    own = {n: v for n, v in without_npu(config.properties or {}).items() if _accepts("CPU", n, v)}
     retrofit = None
     if config.retrieval is not None:
         form = cpu_profile({}, beside_npu=True).form
@@ -128,14 +133,19 @@ def without_npu(properties: Properties) -> Properties:
 def _check_properties(device: str, properties: Properties) -> None:
     """A plugin would refuse a wrong one only when it compiles, and NPUW drops some unseen."""
     for name, value in properties.items():
-        try:
-            _try_property(device, name, value)
-        except (RuntimeError, TypeError) as error:
-            traceback.clear_frames(error.__traceback__)  # they would keep the trial's Core
+        if not _accepts(device, name, value):
             raise InvalidInput(
                 f"OpenVINO's {device} plugin does not accept the property {name}={value!r}. "
                 "Check its name and its value, and that it is meant for this device."
-            ) from error
+            )
+
+
+def _accepts(device: str, name: str, value: object) -> bool:
+    try:
+        _try_property(device, name, value)
+    except RuntimeError, TypeError:
+        return False
+    return True
 
 
 def _try_property(device: str, name: str, value: object) -> None:

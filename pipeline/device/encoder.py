@@ -10,7 +10,7 @@ from pipeline.config import Properties
 from pipeline.core import CORE
 from pipeline.device.executor import explaining
 from pipeline.errors import ModelUnavailable, UnsupportedModel
-from pipeline.graph.packing import inputs_for, packed, pinned
+from pipeline.graph.packing import for_packed_texts, inputs_for, pinned
 from pipeline.graph.static import cause_of
 from pipeline.sources.encoder import EncoderFiles
 
@@ -27,7 +27,7 @@ class Encoder:
     def __init__(self, files: EncoderFiles, device: str, properties: Properties) -> None:
         self._files, self._device, self._properties = files, device, properties
         try:
-            self._model = packed(_read(files))
+            self._model = for_packed_texts(_read(files))
         except RuntimeError as error:
             raise UnsupportedModel(
                 f"{files.name} cannot be brought to fixed shapes: {cause_of(error)}"

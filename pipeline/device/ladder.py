@@ -6,12 +6,9 @@ import pickle
 import subprocess
 import tempfile
 import threading
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_args
-
-import psutil
 
 from pipeline.children import child_process
 from pipeline.config import Config
@@ -33,7 +30,7 @@ from pipeline.store import Store
 log = logging.getLogger(__name__)
 
 _TRY_AGAIN = "To try again, run static-llm doctor with the same options."
-_LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)  # Windows's, or a niceness
+_FROM_OUTSIDE = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM
 
 
 @dataclass
@@ -84,7 +81,7 @@ class Ladder:
         self._loaded = 0  # the largest window
         self._changed = threading.Condition()
         self._child: subprocess.Popen[bytes] | None = None
-        self._is_closed = False
+        self._is_closed, self._awaited = False, 0
         try:
             self._open_first()
         except DamagedBlob as error:
@@ -119,14 +116,15 @@ class Ladder:
                     break
         return self._loaded
 
-    def wait(self, tokens: int) -> None:
+    def wait(self, tokens: int, seconds: float | None = None) -> None:
         """Until the windows for so many tokens have passed, or one has failed."""
         with self._changed:
             while self.is_pending and max(self.progress.passed) < tokens:
-                log.info(
-                    "Compiling the window of %s...", f"{self._windows[len(self.progress.passed)]:,}"
-                )
-                self._changed.wait()
+                if (window := self._windows[len(self.progress.passed)]) != self._awaited:
+                    log.info("Compiling the window of %s...", f"{window:,}")
+                self._awaited = window
+                if not self._changed.wait(seconds):
+                    return
 
     def report(self) -> dict[str, Any]:
         """JSON data, with each window that has passed."""
@@ -204,7 +202,7 @@ class Ladder:
         try:
             verdict = self._run_child(window)
         except DeviceUnavailable as error:
-            if not self._is_closed:
+            if not (self._is_closed or isinstance(error, bring_up.Interrupted)):
                 key = self._failure_key(window)
                 store.remember("verdicts", key, str(error).encode, label=f"{label}: failed")
             raise
@@ -229,19 +227,21 @@ class Ladder:
         in_background = window != self._windows[0]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             (job_file := Path(folder, "job")).write_bytes(pickle.dumps((self._job, window)))
-            with child_process(bring_up.main, str(job_file)) as child:
+            with child_process(bring_up.main, str(job_file), in_background=in_background) as child:
                 assert child.stdout is not None
                 self._child = child
                 if self._is_closed:
                     child.kill()
-                with suppress(psutil.Error):
-                    if in_background:
-                        psutil.Process(child.pid).nice(_LOW_PRIORITY)
                 try:
                     while isinstance(message := pickle.load(child.stdout), str):
                         log.log(logging.DEBUG if in_background else logging.INFO, "%s", message)
                 except EOFError, pickle.UnpicklingError:
-                    message = DeviceUnavailable(
+                    kind = (
+                        bring_up.Interrupted
+                        if -child.wait() in _FROM_OUTSIDE
+                        else DeviceUnavailable
+                    )
+                    message = kind(
                         f"The compiler or the driver of the {self._job.profile.label} crashed "
                         f"(status {child.wait()}) in the window of {window:,}."
                     )

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pipeline.device.executor import Executor
 from pipeline.device.ladder import Ladder
 from pipeline.device.memory import Memory
+from pipeline.errors import PipelineError
 
 log = logging.getLogger(__name__)
 
 _LEAST_SHARE = 1 / 4  # of a prefill call's rows. The CPU is done with fewer tokens as soon.
 _SPARE_BYTES = 1 << 30
+_PAUSE_SECONDS = 0.1  # after which the engine looks for new and cancelled requests
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,16 @@ class Router:
         self.device = executor.profile.device
         self.ladder: Ladder | None = None
 
-    def routes(self, pending: Sequence[range]) -> list[Route]:
-        """For sequences that have these positions to compute. It may load models."""
+    def routes(self, pending: Sequence[range]) -> Sequence[Route | None]:
+        """For sequences that have these positions to compute. None: it must wait.
+
+        It may load models, and if all must wait, it does so for a moment.
+        """
         return [_all_on(self.executor)] * len(pending)
+
+    def owner_for(self, tokens: int) -> Executor:
+        """The one whose layout a cache of so many tokens should have."""
+        return self.executor
 
     def load(self, wanted: Callable[[], bool], start: int) -> None:
         self.executor.load(wanted, start)
@@ -89,22 +98,30 @@ class NpuFirst(_WithNpu):
         self._open_cpu = open_cpu
         self._cpu: Executor | None = None
 
-    def routes(self, pending: Sequence[range]) -> list[Route]:
-        needed, furthest = sum(each.stop for each in pending), max(each.start for each in pending)
-        limit = self.ladder.reach(needed)
-        if furthest >= limit and not self._cpu and not self._has_room_for_cpu():
-            self.ladder.wait(furthest + 1)
-            limit = self.ladder.reach(needed)
-        routes = [Route(self._npu, self._npu, limit)] * len(pending)
-        if furthest >= limit:
+    def routes(self, pending: Sequence[range]) -> Sequence[Route | None]:
+        ladder = self.ladder
+        is_pending = ladder.is_pending  # first, so that a window that passes meanwhile is reached
+        limit = ladder.reach(sum(each.stop for each in pending))
+        beyond = None
+        if all(each.start < limit for each in pending):
+            self._cpu = self._cpu if is_pending or ladder.progress.failure else None
+        elif self._cpu or ladder.progress.failure or (is_pending and self._has_room_for_cpu()):
             self._tell(limit)
-            cpu = self._cpu = self._cpu or self._open_cpu()
-            return [
-                r if p.start < limit else _all_on(cpu) for r, p in zip(routes, pending, strict=True)
-            ]
-        if not (self.ladder.progress.failure or self.ladder.is_pending):
-            self._cpu = None
-        return routes
+            beyond = _all_on(self._cpu_executor())
+        elif not is_pending:
+            raise PipelineError("This pipeline has been closed.")
+        elif all(each.start >= limit for each in pending):
+            ladder.wait(limit + 1, _PAUSE_SECONDS)
+        on_npu = Route(self._npu, self._npu, limit)
+        return [on_npu if each.start < limit else beyond for each in pending]
+
+    def owner_for(self, tokens: int) -> Executor:
+        has_failed = self.ladder.progress.failure and tokens > self.ladder.reach(tokens)
+        return self._cpu_executor() if has_failed else self._npu
+
+    def _cpu_executor(self) -> Executor:
+        self._cpu = self._cpu or self._open_cpu()
+        return self._cpu
 
     def _has_room_for_cpu(self) -> bool:
         """Beside a compile, which takes as much again."""
@@ -119,7 +136,7 @@ class NpuPrefill(_WithNpu):
         self.label, self.device = f"{self._npu.profile.label}+CPU", "NPU+CPU"
         self._least = max(2, int(_LEAST_SHARE * self._npu.shapes.prefill_rows[0]))
 
-    def routes(self, pending: Sequence[range]) -> list[Route]:
+    def routes(self, pending: Sequence[range]) -> Sequence[Route | None]:
         prompts = [each for each in pending if len(each) >= self._least]
         limit = self.ladder.reach(sum(each.stop for each in prompts)) if prompts else 0
         if any(each.start >= limit for each in prompts):

@@ -46,9 +46,9 @@ def main() -> int:
     finally:  # a bug report is wanted most when something failed
         if args.json:
             if not args.list and args.remove is None:
-                report = without_user(
-                    report, args.model, args.draft, args.retrieval, args.cache_dir
-                )
+                paths = (value for _, value in args.properties or () if {"/", "\\"} & set(value))
+                given = [args.model, args.draft, args.retrieval, args.cache_dir, *paths]
+                report = without_user(report, given)
             print(json.dumps(report, indent=2), flush=True)
     return 0
 

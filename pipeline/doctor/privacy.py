@@ -3,35 +3,44 @@
 import getpass
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.doctor.report import Report
 
+_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+# The other fields are words of ours or of the machine's.
+_FREE_TEXT = ("name", "error", "device_reason", "no_npu_cause", "path", "properties")
 
-def without_user(report: Report, model: str, *paths: object) -> Report:
-    """Their name, their folders, and the names of their own files, in messages too."""
+
+def without_user(report: Report, given: Iterable[object]) -> Report:
+    """Their name, their folders, and the models and paths that they have ``given``.
+
+    A model on the Hub keeps its name.
+    """
     hidden = {str(Path.home()): "~"}
     with suppress(OSError):  # a container may have no name for its user
         hidden[getpass.getuser()] = "<user>"
-    files = [model, *paths, report.get("cache", {}).get("path")]
-    for given in filter(None, files):
-        path = Path(os.path.expanduser(str(given)))  # noqa: PTH111  (pathlib raises on ~unknown)
-        if os.path.lexists(path) or path.is_absolute() or str(given).startswith("."):
-            path = path.absolute()
-            spellings = [str(given), str(path), str(path.resolve())]
-            spellings += [path.resolve().name, path.resolve().stem] if given is model else []
-            hidden |= dict.fromkeys(spellings, "<model>" if given is model else "<path>")
+    found = [report.get("cache", {}).get("path"), report.get("model", {}).get("name")]
+    for text in map(str, filter(None, [*given, *found])):
+        path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (pathlib's can raise)
+        if os.path.lexists(path) or not _HUB_ID.fullmatch(text):
+            spellings = [text, str(path), os.path.realpath(path), Path(os.path.realpath(path)).name]
+            spellings += [path.name, re.sub(r"(-\d+-of-\d+)?\.gguf$", "", path.name)]
+            if os.path.isdir(path):  # noqa: PTH112
+                spellings += [file.stem for file in path.glob("*.gguf")]
+            hidden |= dict.fromkeys(spellings, "<local>")
     # A name of one character, such as "." or "/", says nothing and occurs everywhere.
     longest_first = sorted((text for text in hidden if len(text) > 1), key=len, reverse=True)
     pattern = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)")
 
-    def scrubbed(value: Any) -> Any:
+    def scrubbed(value: Any, is_free: bool) -> Any:
         if isinstance(value, dict):
-            return {name: scrubbed(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(scrubbed, value))
-        return pattern.sub(lambda m: hidden[m[0]], value) if isinstance(value, str) else value
+            return {k: scrubbed(item, is_free or k in _FREE_TEXT) for k, item in value.items()}
+        if is_free and isinstance(value, str):
+            return pattern.sub(lambda match: hidden[match[0]], value)
+        return value
 
-    return scrubbed(report)
+    return scrubbed(report, False)

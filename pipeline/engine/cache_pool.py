@@ -4,6 +4,7 @@ from functools import cache as memoised
 
 from pipeline.device.executor import Executor
 from pipeline.device.kv_cache import KVCache, Snapshot, State, cache_bytes, shared_length
+from pipeline.device.routing import Router
 from pipeline.engine.copies import record_copy
 from pipeline.engine.prefix_cache import PrefixCache
 
@@ -14,7 +15,8 @@ _MOST_IDLE = 16  # while others run. A new cache needs fresh pages, and a copy o
 class CachePool:
     """All of them share one memory budget. For one thread at a time."""
 
-    def __init__(self, executor: Executor, spare_cache_bytes: int) -> None:
+    def __init__(self, router: Router, spare_cache_bytes: int) -> None:
+        executor, self._owner_for = router.executor, router.owner_for
         self._executor, self._shapes = executor, executor.shapes
         self._rope_step = executor.graphs.geometry.rope_step
         self._kept = PrefixCache(spare_cache_bytes)
@@ -59,7 +61,9 @@ class CachePool:
         parting = max((shared_length(wanted, each.tokens) for each in recurrent), default=0)
         cache = max(self._idle, key=lambda idle: idle.reusable(wanted, rope_step), default=None)
         if cache is None:
-            cache, count = self._new(len(tokens), self._executor), 0
+            # A cache that is a window grows as it fills.
+            slots = 1 if self._shapes.shares_window else len(tokens)
+            cache, count = self._new(slots, self._executor), 0
         else:
             count = cache.reusable(wanted, rope_step)
             self._idle.remove(cache)
@@ -156,7 +160,7 @@ class CachePool:
         slots: int = 0,
         owner: Executor | None = None,
     ) -> KVCache:
-        owner = owner or self._executor
+        owner = owner or self._owner_for(count)
         window = owner.shapes.window_for(slots or count)
         if not owner.takes(cache, window):
             place = self._busy.index(cache)

@@ -87,9 +87,11 @@ class Engine:
         """Without ``sources``, nothing is drafted."""
         self.retriever = retriever
         self.router, self.executor = router, router.executor
-        self.caches = CachePool(self.executor, spare_cache_bytes)
+        self.caches = CachePool(router, spare_cache_bytes)
         self._admission = Admission(self.caches, self.executor.graphs.geometry.rope_step)
         self.add = self._admission.add
+        # The clock may choose between graphs only where the choice cannot change a reply.
+        self._follows_timings = self.executor.profile.batch_invariant
         self._schedulers: WeakKeyDictionary[Executor, Scheduler] = WeakKeyDictionary()
         self.sources = sources
         self._last_drafter: Drafter | None = None  # it has read the chat so far
@@ -126,7 +128,8 @@ class Engine:
                 cache = self.caches.acquire(token_ids, most=0)
                 cache.prompt_length = length
             while (start := len(cache.tokens)) < length:
-                (route,) = self.router.routes([range(start, length)])
+                if not (route := self.router.routes([range(start, length)])[0]):
+                    continue
                 executor, demand = route.executor, Demand(start, length - start)
                 step = self._scheduler(executor).schedule([demand], route.limit)
                 chunk = token_ids[start : start + step.counts[0]]
@@ -192,8 +195,7 @@ class Engine:
         except Exception as error:
             _blame(sequences, error)
             return False
-        # The clock may choose between graphs only where the choice cannot change a reply.
-        if executor.profile.batch_invariant:
+        if self._follows_timings:
             timed = zip(shares, executor.attention_seconds, strict=True)
             parts = [(len(s.part.cache.tokens), len(s.part.token_ids), spent) for s, spent in timed]
             self._scheduler(executor).costs.record(rows, time.perf_counter() - began, parts)
@@ -208,9 +210,12 @@ class Engine:
         except Exception as error:  # the CPU cannot take over
             _blame(ready, error)
             return [], None
-        first, route, batch = ready[0].held_cache, routes[0], []
+        routed = [(sequence, own) for sequence, own in zip(ready, routes, strict=True) if own]
+        if not routed:
+            return [], None
+        first, route, batch = routed[0][0].held_cache, routed[0][1], []
         free = route.limit
-        for sequence, own in zip(ready, routes, strict=True):
+        for sequence, own in routed:
             cache = sequence.held_cache
             fits = cache.rope_step == first.rope_step and len(cache.tokens) <= free
             if fits and own.executor is route.executor:

@@ -9,9 +9,10 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from pipeline.core import CORE
 from pipeline.errors import UnsupportedModel
 from pipeline.graph.spec import HIDDEN, POSITIONS, TOKENS
-from pipeline.ir.nodes import evaluate, model_of, of_type, parameter, redirect, result, upstream
+from pipeline.ir.nodes import model_of, of_type, parameter, redirect, result, upstream
 from pipeline.ir.weights import find_tables
 
 MASK = "mask"
@@ -20,7 +21,7 @@ _IDS, _PADDING = "input_ids", "attention_mask"
 _SOME_TOKENS = [7, 8, 9]  # none of which pads
 
 
-def packed(model: ov.Model) -> ov.Model:
+def for_packed_texts(model: ov.Model) -> ov.Model:
     """Consumes ``model``. Whoever runs the result must check it against the original."""
     given = {port.any_name: port.get_node() for port in model.inputs}
     if not {_IDS, _PADDING} <= given.keys():
@@ -42,7 +43,8 @@ def packed(model: ov.Model) -> ov.Model:
         constant = ops.broadcast(np.int64(name == _PADDING), ops.shape_of(tokens))
         redirect(node, tokens if name == _IDS else constant)
     states = model.output(0).get_node().input_value(0)
-    return model_of([result(HIDDEN, states)], "encoder")
+    # A model with relative positions alone has no use for ours.
+    return ov.Model([result(HIDDEN, states)], [tokens, positions, mask], "encoder")
 
 
 def pinned(model: ov.Model, rows: int) -> ov.Model:
@@ -74,7 +76,8 @@ def _first_position(indices: ov.Output) -> np.int64 | None:
     # Tokens that are out of order, so that they are not taken for positions themselves.
     ids = np.array([_SOME_TOKENS[::-1]])
     given = {_IDS: ids, _PADDING: np.ones_like(ids), "token_type_ids": 0 * ids}
-    found = evaluate(lookup, given)[0].ravel()
+    given = {port.any_name: given[port.any_name] for port in lookup.inputs}
+    found = CORE.compile_model(lookup, "CPU")(given)[0].ravel()
     counts = len(found) == ids.size and (np.diff(found) == 1).all()
     return np.int64(found[0]) if counts else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from pipeline.errors import InvalidInput
 from pipeline.graph.retro import Tensors, tensor_shapes
@@ -30,7 +30,7 @@ class Retrofit:
         described = {"shape": asdict(self.shape), "made_with": self.made_with}
         metadata = {name: json.dumps(value) for name, value in described.items()}
         tensors = self.tensors | {"signature": self.signature}
-        save_file(tensors, file, metadata | {"format": FORMAT, "version": str(VERSION)})
+        file.write_bytes(save(tensors, metadata | {"format": FORMAT, "version": str(VERSION)}))
 
 
 def folder_of(retrieval: str | Path) -> Path:

@@ -97,7 +97,7 @@ class Embedder:
         """For what ``encode`` gave."""
         if not all(0 < len(ids) <= self.max_tokens for ids in texts):
             raise InvalidInput(f"Each text must have from 1 to {self.max_tokens:,} tokens.")
-        vectors = np.empty((len(texts), self.size), np.float32)
+        vectors = np.full((len(texts), self.size), np.nan, np.float32)
 
         def take(index: int, states: np.ndarray) -> None:
             vectors[index] = self._pooled(states)

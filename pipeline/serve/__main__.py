@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from pipeline import StaticLLMPipeline
+from pipeline import Embedder, StaticLLMPipeline
 from pipeline.api import DiskCache, StoredModel
 from pipeline.cli import open_pipeline, run_command
 from pipeline.cli.model import for_another_model
@@ -24,10 +24,13 @@ def main() -> None:
         llm.prepare()
         return llm
 
-    cache = DiskCache(args.cache_dir)
+    cache, embedder = DiskCache(args.cache_dir), None
+    if args.embedding_model is not None:
+        device = "CPU" if args.device.upper() == "CPU" else "auto"
+        embedder = Embedder(args.embedding_model, device, cache_dir=args.cache_dir)
     with closing(Models(open_model, cache, args.memory_mb << 20, args.model)) as models:
         is_serving = True
-        serve(models, settings)
+        serve(models, settings, embedder)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """The routes."""
 
+import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from pipeline import Embedder, PipelineError
 from pipeline.serve.exchange import Exchange, json_response
-from pipeline.serve.failures import ErrorBody, Refusal, as_failure
+from pipeline.serve.failures import ErrorBody, Failure, Refusal, as_failure
 from pipeline.serve.guards import guards
 from pipeline.serve.jobs import Jobs
 from pipeline.serve.models import Card, Models
-from pipeline.serve.protocols import completions, ollama, responses
+from pipeline.serve.protocols import completions, embeddings, ollama, responses
 from pipeline.serve.protocols.bodies import Object
 from pipeline.serve.protocols.common import Protocol
 from pipeline.serve.protocols.response_items import ResponseStore
@@ -21,7 +23,9 @@ _EVENTS: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 _LINES: dict[int | str, Any] = {200: {"content": {ollama.Ollama.media_type: {}}}}
 
 
-def create_app(models: Models, jobs: Jobs, settings: Settings) -> FastAPI:
+def create_app(
+    models: Models, jobs: Jobs, settings: Settings, embedder: Embedder | None
+) -> FastAPI:
     app = FastAPI(
         title="Static LLM pipeline",
         docs_url=None,  # these two pages would load scripts from another site
@@ -42,6 +46,29 @@ def create_app(models: Models, jobs: Jobs, settings: Settings) -> FastAPI:
         await models.unload(card := await models.card(protocol.generation.model))
         protocol.model_name = card.name
         return json_response(protocol.whole([]))
+
+    embedding = asyncio.Lock()  # or waiting requests would take all of the loop's threads
+
+    async def embed(
+        request: embeddings.EmbeddingsRequest | embeddings.OllamaEmbedRequest,
+    ) -> Response:
+        if embedder is None:
+            message = "This server has no embedding model. Start it with --embedding-model."
+            raise Failure(400, message, "no_embedding_model")
+        with jobs.place(1, streaming=False):
+            async with embedding:
+                try:
+                    return await asyncio.to_thread(lambda: json_response(request.answer(embedder)))
+                except PipelineError as error:
+                    raise as_failure(error) from error
+
+    @app.post("/v1/embeddings")
+    async def embed_texts(request: embeddings.EmbeddingsRequest) -> Response:
+        return await embed(request)
+
+    @app.post("/api/embed")
+    async def embed_ollama_texts(request: embeddings.OllamaEmbedRequest) -> Response:
+        return await embed(request)
 
     @app.post("/v1/chat/completions", responses=_EVENTS)
     async def answer_chat(request: completions.ChatRequest) -> Response:

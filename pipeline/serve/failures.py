@@ -80,8 +80,8 @@ def as_failure(error: Exception) -> Failure:
             return Failure(
                 404,
                 "There is no such path. This server has /v1/chat/completions, /v1/responses, "
-                "/v1/completions and /v1/models, and under /api: chat, generate, tags, show, ps "
-                "and version.",
+                "/v1/completions, /v1/embeddings and /v1/models, and under /api: chat, generate, "
+                "embed, tags, show, ps and version.",
                 "unknown_url",
             )
         case HTTPException(status_code=400):  # FastAPI could not read the body

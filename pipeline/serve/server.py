@@ -8,7 +8,7 @@ import socket
 import uvicorn
 from uvicorn.server import HANDLED_SIGNALS
 
-from pipeline import InvalidInput
+from pipeline import Embedder, InvalidInput
 from pipeline.serve.app import create_app
 from pipeline.serve.jobs import Jobs
 from pipeline.serve.models import Models
@@ -36,11 +36,11 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(models: Models, settings: Settings) -> None:
+def serve(models: Models, settings: Settings, embedder: Embedder | None) -> None:
     jobs = Jobs(settings.max_queue)
     with listen(settings) as listener:
         config = uvicorn.Config(
-            create_app(models, jobs, settings),
+            create_app(models, jobs, settings, embedder),
             log_config=None,
             access_log=False,
             lifespan="off",

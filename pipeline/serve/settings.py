@@ -87,6 +87,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
         metavar="MB",
         help="for all loaded models and their caches (default: what is free, now %(default)s)",
     )
+    add("--embedding-model", metavar="MODEL", help="a sentence-transformers model, for embeddings")
     add_model_arguments(parser)
     return parser.parse_args(arguments)
 

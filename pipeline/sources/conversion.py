@@ -102,7 +102,7 @@ def _save_text_model(checkpoint: Path, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
-def convert_tokenizer(folder: Path) -> None:
+def convert_tokenizer(folder: Path, padding_side: str = "left") -> None:
     """Adds the IRs of the folder's tokenizer.json, if openvino-tokenizers knows its steps."""
     import openvino
     import openvino_tokenizers
@@ -111,7 +111,7 @@ def convert_tokenizer(folder: Path) -> None:
     pair: tuple[openvino.Model, ...] = ()
     with suppress(Exception):  # the converter can fail in any way, and the file itself then serves
         # On the left as in optimum-intel, so that other runtimes can use it too.
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side=padding_side)
         pair = openvino_tokenizers.convert_tokenizer(tokenizer, with_detokenizer=True)
     for model, name in zip(pair, (TOKENIZER, DETOKENIZER), strict=False):
         openvino.save_model(model, folder / name)

@@ -13,7 +13,7 @@ import pytest
 from pipeline import StaticLLMPipeline, StorageError
 from pipeline.drafting import head_file
 from pipeline.store import Store
-from pipeline.tuning import fitting, run
+from pipeline.tuning import fitting, run, schedule
 from pipeline.tuning.corpus import Corpus
 from tests.drafting.test_heads import HEAD, MODEL, error_of, tables_of
 from tests.engine.helpers import GREEDY, engine_of, outcome, random_ids
@@ -43,8 +43,10 @@ def test_an_interrupted_run_goes_on_in_either_part_and_builds_on_an_earlier_head
     tiny, tmp_path, monkeypatch
 ):
     options = {"model": tiny("llama").ir, "cache_dir": tmp_path}
-    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(fitting.Fit, "score", lambda fit: fit.steps)  # so that each fit is kept
+    monkeypatch.setattr(schedule, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(
+        fitting.Fit, "score", lambda fit: fit.optimiser.steps
+    )  # so that each fit is kept
     earlier = run.tune(options, 0.001, 0, lambda doing, seconds: None)
     seen = []
 
@@ -110,9 +112,9 @@ def test_a_fit_that_goes_wrong_leaves_the_head_that_the_model_has(tmp_path, monk
     head = replace(head_file.read(HEAD), made_with={"tokens": 1})
     file = run._keep(head, Store(tmp_path), "key", "name")
     if fault == "diverges":
-        monkeypatch.setattr(fitting, "_MATRIX_RATE", np.nan)
+        monkeypatch.setattr(fitting, "_RATES", (np.nan, 0.003))
     else:
-        monkeypatch.setattr(fitting.Fit, "score", lambda fit: -fit.steps)
+        monkeypatch.setattr(fitting.Fit, "score", lambda fit: -fit.optimiser.steps)
     tuned = run.tune({"model": MODEL, "cache_dir": tmp_path}, 0.01, 0, lambda *report: None)
     assert (tuned.is_new, list(tmp_path.glob("heads/*/*.safetensors"))) == (False, [file])
 

@@ -77,6 +77,7 @@ def test_batches_scores_schemas_and_a_draft_model(model, cache, monkeypatch, dev
         expected = cpu.generate_many(prompts, **options)
     for ours, theirs in zip(llm.generate_many(prompts, **options), expected, strict=True):
         assert ours.token_ids == theirs.token_ids
+        np.testing.assert_allclose(scores(ours.logprobs), scores(theirs.logprobs), atol=0.1)
         np.testing.assert_allclose(
             scores(ours.prompt_logprobs), scores(theirs.prompt_logprobs), atol=0.1
         )
@@ -107,3 +108,20 @@ def test_a_draft_head_serves_after_the_npus_prefill_and_says_why_not_on_the_npu(
     assert "goes on without" not in caplog.text
     with pytest.raises(InvalidInput, match=r"hidden states.*NPU\+CPU"):
         load(model, cache_dir=cache, draft=head)
+
+
+@pytest.mark.slow
+def test_rows_go_to_and_fro_where_the_cpus_ring_has_wrapped(tiny, monkeypatch):
+    monkeypatch.setattr("pipeline.device.kv_cache.ROLLBACK_TOKENS", 16)
+    monkeypatch.setattr("pipeline.device.npu._WINDOWS", (1024,))
+    model, ids = tiny("mistral", max_position_embeddings=1024).ir, random_ids(900)
+    llm = load(model, "NPU+CPU", max_context=1000, prefill_rows=100, self_check=False)
+    with StaticLLMPipeline(model, "CPU") as cpu:
+        expected = cpu.logits(ids)
+    found, ends, sample = [], (300, 303, 590, 600, 900), Sequence.sample
+    monkeypatch.setattr(Sequence, "sample", lambda s, x: found.append(x.copy()) or sample(s, x))
+    for end in ends:
+        reply = llm.generate(ids[:end], max_new_tokens=1)
+    assert reply.cached_tokens == 600
+    assert llm._driver._engine.caches.latest.layers[0].first > 0
+    assert logit_error(np.array(found), expected[np.array(ends) - 1]) < LOGIT_TOLERANCE / 4

@@ -122,7 +122,7 @@ def test_json_is_whole_even_when_the_model_fails(tmp_path):
     report = json.loads(run.stdout)
     assert (run.returncode, run.stderr) == (
         1,
-        f"Error: {report['error']}\n".replace("<model>", str(tmp_path)),
+        f"Error: {report['error']}\n".replace("<local>", str(tmp_path)),
     )
     assert str(tmp_path) not in run.stdout
     assert "CPU" in report["devices"]

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -136,3 +138,22 @@ def test_long_prompts_take_wide_calls_over_about_twice_the_slots_in_use(tiny, mo
     assert all(call.slots <= 2 * max(call.cached + call.new, 128) + 64 for call in calls)
     with StaticLLMPipeline(model, "CPU") as cpu:
         assert logit_error(found, cpu.logits(ids)) < LOGIT_TOLERANCE / 10
+
+
+def test_a_window_that_waits_holds_up_no_other_reply_and_a_signal_is_no_failure(
+    model, cache, monkeypatch
+):
+    forget_last_window(model, cache)
+    with monkeypatch.context() as patch:
+        inject(patch, "hang", from_window=LAST)
+        patch.setattr("pipeline.device.routing._SPARE_BYTES", 1 << 60)
+        llm = load(model, "auto", cache_dir=cache, whole=False)
+        with ThreadPoolExecutor() as pool:
+            long = pool.submit(llm.generate, random_ids(100), max_new_tokens=1)
+            while llm.kv_layout().tokens < FIRST:
+                time.sleep(0.01)
+            assert len(llm.generate([5, 6], max_new_tokens=9, **GREEDY).token_ids) == 9
+            assert not long.done()
+            llm._driver._engine.router.ladder._child.terminate()
+            assert len(long.result().token_ids) == 1
+    assert not load(model, "auto", cache_dir=cache).npu_failed

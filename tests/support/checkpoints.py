@@ -77,6 +77,26 @@ def save_checkpoint(folder, model_type, settings, gains=None):
     save_tokenizer(folder)
 
 
+def save_encoder(folder, model_type, settings):
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+    from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+
+    tokenizer, special = (
+        Tokenizer(models.WordLevel(unk_token="[UNK]")),
+        ["[CLS]", "[PAD]", "[SEP]", "[UNK]"],
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.train_from_iterator([CORPUS], trainers.WordLevelTrainer(special_tokens=special))
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 64, "vocab_size": VOCABULARY_SIZE, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **sizes | {"pad_token_id": 1} | settings)
+    AutoModel.from_config(config).save_pretrained(folder)
+
+
 def save_multimodal(folder, text_checkpoint, settings):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 

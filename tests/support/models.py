@@ -69,6 +69,25 @@ def multimodal_model(family, settings):
     return folder / "checkpoint", folder / "exported", folder / "ready"
 
 
+def tiny_encoder(model_type="bert", pooling="mean", normalised=True, **settings):
+    """A folder as sentence-transformers saves it, with its IR."""
+
+    def build(folder):
+        from sentence_transformers import SentenceTransformer
+        from sentence_transformers.sentence_transformer import modules
+
+        checkpoints.save_encoder(folder / "checkpoint", model_type, settings)
+        steps = [modules.Transformer(str(folder / "checkpoint"), max_seq_length=100)]
+        steps += [modules.Pooling(32, pooling), *[modules.Normalize()] * normalised]
+        SentenceTransformer(modules=steps, device="cpu").save(str(folder / "tiny-encoder"))
+        _import_exporter()
+        with warnings.catch_warnings(action="ignore"):
+            conversion.convert_encoder(folder / "tiny-encoder", folder / "tiny-encoder/openvino")
+
+    key = [model_type, pooling, normalised, settings, _made_with(checkpoints)]
+    return STORE.fetch("tiny", key, build, label=f"tiny {model_type}") / "tiny-encoder"
+
+
 def real_model(hub_id, weights):
     checkpoint = hub.find_on_disk(hub_id) or hub.download(hub_id)
     name = hub_id.partition("/")[2]

@@ -144,7 +144,9 @@ class _Choices(Protocol):
 
     def whole(self, replies: Sequence[Reply]) -> Object:
         choices = [
-            {"index": at, "finish_reason": _finish_reason(reply)} | self._whole(at, reply)
+            {"index": at, "finish_reason": _finish_reason(reply)}
+            | self._whole(at, reply)
+            | reply.cited
             for at, reply in enumerate(replies)
         ]
         return self._with(choices) | {"usage": self._usage(replies)}
@@ -153,7 +155,8 @@ class _Choices(Protocol):
         piece, reason = (
             (Piece(), _finish_reason(update)) if isinstance(update, Reply) else (update, None)
         )
-        return [self._chunk({"index": index, "finish_reason": reason} | self._delta(index, piece))]
+        choice = {"index": index, "finish_reason": reason} | self._delta(index, piece)
+        return [self._chunk(choice | (update.cited if isinstance(update, Reply) else {}))]
 
     def closing(self, replies: Sequence[Reply]) -> bytes:
         usage = [self._with([]) | {"usage": self._usage(replies)}] * self._streams_usage

@@ -175,6 +175,7 @@ class Ollama(Protocol):
             "prompt_eval_duration": int(1e9 * reply.first_token_seconds),
             "eval_count": count,
             "eval_duration": int(1e9 * count / speed) if speed else 1,  # clients divide by it
+            **reply.cited,
         }
 
 

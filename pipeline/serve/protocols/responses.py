@@ -183,6 +183,7 @@ class Responses(Protocol):
             yield from self._text("message", "")
         yield from self._close(status)
         response = self._response(status) | {
+            **reply.cited,
             "completed_at": None if is_cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {

@@ -29,7 +29,7 @@ def write(path: str | Path, metadata: Metadata, tensors: Tensors) -> None:
     try:
         target = _resolved(path)
         _check_replaceable(target)
-        with _draft_in(target.parent) as draft:
+        with _temporary_in(target.parent) as draft:
             save_file(tensors, draft, metadata)
             draft.chmod(0o600)
             with draft.open("rb+") as stream:
@@ -43,7 +43,7 @@ def write(path: str | Path, metadata: Metadata, tensors: Tensors) -> None:
 
 
 def read(path: str | Path) -> tuple[Metadata, Tensors]:
-    """The content of a file that is exactly as it was written."""
+    """The file's content. Raises unless its format, version and checksum are right."""
     try:
         source = _resolved(path)
         if source.exists() and not source.is_file():
@@ -69,8 +69,8 @@ def damaged(path: str | Path) -> InvalidInput:
 
 
 @contextmanager
-def _draft_in(parent: Path) -> Iterator[Path]:
-    """A private folder keeps the file unreadable to others from its first byte."""
+def _temporary_in(parent: Path) -> Iterator[Path]:
+    """A temporary path in a private folder, so that no other user can read the new file."""
     folder = ScratchFolder(parent, ".saving-")
     try:
         yield folder.path / "draft"
@@ -97,7 +97,7 @@ def _check_format(path: str | Path, metadata: Metadata) -> None:
 
 
 def _check_replaceable(target: Path) -> None:
-    """A mistyped path must not cost the user a document or a model."""
+    """Only an empty file or a saved conversation is overwritten, in case the path is mistyped."""
     if not target.exists():
         return
     if not (target.is_file() and (target.stat().st_size == 0 or _is_conversation(target))):
@@ -117,7 +117,7 @@ def _is_conversation(file: Path) -> bool:
 
 
 def _checksum(metadata: Mapping[str, str], tensors: Tensors) -> str:
-    """SHA-256 of the header's content and of every tensor. CPUs have instructions for it."""
+    """SHA-256, which CPUs accelerate, of the metadata and every tensor's type, shape and data."""
     described = {name: [array.dtype.name, array.shape] for name, array in tensors.items()}
     checksum = hashlib.sha256(json.dumps([metadata, described], sort_keys=True).encode())
     for name in sorted(tensors):

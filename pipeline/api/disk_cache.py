@@ -52,11 +52,11 @@ class DiskCache:
         return find_stored(name, self._store)
 
     def holdings(self) -> list[Holding]:
-        """Also of the user's own models, of which only the cache tells."""
+        """One for each model, including the user's own, which are known only from the cache."""
         entries, exports = self._store.entries(), export.by_origin(self._store)
 
         def holding(name: str, label: str, model: StoredModel | None = None) -> Holding:
-            # Two models can share a label, so what is slow to make again goes by its origin.
+            # Two models can share a label. Exports are slow to redo, so they are matched by origin.
             made = [e for e in entries if e.kind != "exports" and _is_named(e, label)]
             return Holding(
                 name, model, made + [e for e in entries if e.path in exports.get(name, ())]
@@ -73,7 +73,7 @@ class DiskCache:
         return list(found.values())
 
     def remove_model(self, name: str) -> tuple[int, list[str]]:
-        """The bytes that are freed, and what there is to say about anything that stays."""
+        """Returns the bytes freed, and a note for the user on each thing that is kept."""
         holdings = {each.name: each for each in self.holdings()}
         if (meant := meant_by(name, list(holdings))) is None:
             raise InvalidInput(f"There is no model {name!r} on this disk. See: static-llm models")

@@ -14,8 +14,8 @@ class Driver:
         self._engine: Engine | None = engine
         self._changed = threading.Condition()
         self._holder: int | None = None  # the thread whose turn it is
-        self._waiting: dict[int, bool] = {}  # by thread, whether it goes before any step
-        self._awaited: set[Sequence] = set()  # a thread steps for these, while there are any
+        self._waiting: dict[int, bool] = {}  # by thread: whether it has priority over steps
+        self._awaited: set[Sequence] = set()  # by coroutines; a background thread steps for them
 
     def start(self, sequence: Sequence) -> None:
         self._open_engine().add(sequence)
@@ -76,7 +76,10 @@ class Driver:
 
     @contextmanager
     def _turn(self, unless: Callable[[], bool] | None) -> Iterator[bool]:
-        """Whether this thread has the engine. It stops waiting for that once ``unless()``."""
+        """Locks the engine and yields True, or yields False as soon as ``unless()`` holds.
+
+        A caller without ``unless`` has priority over the threads that wait to take a step.
+        """
         thread = threading.get_ident()
         if self._holder == thread:
             raise PipelineBusy("A progress callback cannot use the pipeline that calls it.")
@@ -94,6 +97,8 @@ class Driver:
             yield self._holder == thread
         finally:
             with self._changed:
-                if self._waiting.pop(thread, False) or self._holder == thread:
-                    self._holder = None if self._holder == thread else self._holder
+                had_priority, was_holder = self._waiting.pop(thread, False), self._holder == thread
+                if was_holder:
+                    self._holder = None
+                if had_priority or was_holder:
                     self._changed.notify_all()

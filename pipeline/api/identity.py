@@ -1,4 +1,4 @@
-"""Everything but the tokens that decides what a cache's rows hold. Rows and windows do not."""
+"""What a saved KV cache depends on besides its tokens. Row counts and windows do not affect it."""
 
 from dataclasses import asdict, replace
 
@@ -51,7 +51,7 @@ def identity_of(files: ModelFiles, store: Store, router: Router, retrieval: str 
         for name, value in profile.properties(role, graphs.geometry).items()
         if name not in _NEUTRAL_PROPERTIES
     }
-    # The rest of the form only picks kernels, which the arithmetic stands for.
+    # These two fields only pick kernels, and "arithmetic" covers their effect.
     form = asdict(replace(graphs.form, vnni_formats=(), integer_projections=False))
     return {
         "model": files.fingerprint(store),
@@ -67,7 +67,7 @@ def identity_of(files: ModelFiles, store: Store, router: Router, retrieval: str 
 
 
 def _arithmetic(executor: Executor) -> str | None:
-    """The probes try a few rows, and another instruction set may change only one in twenty."""
+    """Includes the instruction sets: the probes try few rows, and could miss a rare difference."""
     if executor.arithmetic is None:
         return None
     instruction_sets = CORE.get_property(executor.profile.device, "OPTIMIZATION_CAPABILITIES")

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.api import saving
 from pipeline.api.contents import KeyAndValue, contents_of
 from pipeline.api.driver import Driver
-from pipeline.api.identity import identity_of
+from pipeline.api.identity import Identity, identity_of
 from pipeline.api.layout import KVLayout, layout_of
 from pipeline.api.many import check_prompts, counting, replies_to
 from pipeline.api.stream import AsyncStream, Stream
@@ -253,14 +253,12 @@ class StaticLLMPipeline:
     def save(self, path: str | Path, messages: abc.Sequence[Message] | None = None) -> None:
         """Writes the cached tokens and their rows to one file, with ``messages`` if given."""
         with self._driver.between_steps() as engine:
-            identity = identity_of(self._files, self._store, engine.router, self._retrieval_id)
-            saving.save(path, messages, identity, engine)
+            saving.save(path, messages, self._identity(engine), engine)
 
     def restore(self, path: str | Path) -> saving.Restored:
         """Continues from a saved cache, if it fits this pipeline. A bad file changes nothing."""
         with self._driver.between_steps() as engine:
-            identity = identity_of(self._files, self._store, engine.router, self._retrieval_id)
-            return saving.restore(path, identity, engine)
+            return saving.restore(path, self._identity(engine), engine)
 
     def limit_caches(self, size: int) -> None:
         """The bytes that all KV caches may take together, for a process with several models."""
@@ -298,6 +296,9 @@ class StaticLLMPipeline:
         return Sequence(
             request, self.max_context, self._speculate, on_progress, cancel, self._retriever
         )
+
+    def _identity(self, engine: Engine) -> Identity:
+        return identity_of(self._files, self._store, engine.router, self._retrieval_id)
 
     def _fitting(self, ids: list[int]) -> list[int]:
         if len(ids) > self.max_context:

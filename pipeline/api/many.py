@@ -15,7 +15,7 @@ _BAR_AFTER_SECONDS = 2
 
 
 def check_prompts(prompts: object, check: Callable[[Prompt], object]) -> list[Prompt]:
-    """All of them, so that a bad one does not cost the replies before it."""
+    """Checks every prompt before any is run, so that a bad one wastes no finished replies."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise InvalidInput(f"prompts must be a list of prompts, not a {type(prompts).__name__}.")
     listed = list(prompts)

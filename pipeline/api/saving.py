@@ -100,7 +100,7 @@ def _layers(graphs: Graphs, saved: cache_file.Tensors, length: int) -> list[Laye
 
 
 def _checkpoints(graphs: Graphs, saved: cache_file.Tensors) -> dict[int, Checkpoint]:
-    """Those that are whole."""
+    """The saved checkpoints by length, without any whose states are missing or misshapen."""
     found: dict[int, Checkpoint] = {}
     expected = [(each.state_shape, "float32") for each in graphs.geometry.recurrences]
     for length in np.ravel(saved.get("checkpoints", [])).tolist():
@@ -115,7 +115,8 @@ def _retro_tokens(shape: RetroShape, saved: cache_file.Tensors, length: int) -> 
     states = saved["retro.states"].reshape(length, shape.hidden_size)
     chunks = zip(
         shape.ends(0, length),
-        *(saved.get(f"retro.{n}", []) for n in ("passages", "tokens")),
+        saved.get("retro.passages", []),
+        saved.get("retro.tokens", []),
         strict=True,
     )
     found = {end - 1: Neighbours(tuple(ids.tolist()), tokens) for end, ids, tokens in chunks}

@@ -10,7 +10,7 @@ from pipeline.reply import Piece, Reply
 
 
 class _Reader:
-    """It may be dropped at any point."""
+    """What both streams share. Dropping one at any point closes its sequence."""
 
     def __init__(self, sequence: Sequence, driver: Driver) -> None:
         self._sequence, self._driver = sequence, driver

@@ -1,1 +1,1 @@
-"""From a prompt and its options to a reply: sampling, drafts and the generation loop."""
+"""A reply's options, the sampling of its tokens, and the writing of its text."""

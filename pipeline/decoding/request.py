@@ -131,7 +131,7 @@ class Requests:
             )
         size = self._tokenizer.size
         for token in ids:
-            whole = type(token) is int or (isinstance(token, Integral) and token is not bool(token))
+            whole = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
             if not whole or not 0 <= token < size:
                 raise InvalidInput(
                     f"The prompt holds {reprlib.repr(token)}, which is not a token id. "
@@ -150,7 +150,7 @@ class Requests:
 
 
 def _offered(options: Options) -> list[Tool]:
-    """A model that is shown tools may write a call whatever the choice is."""
+    """No tools for the choice "none", since a model that is shown any may still call one."""
     return [] if options.tool_choice == "none" else options.tools or []
 
 

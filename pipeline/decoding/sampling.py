@@ -14,7 +14,7 @@ from pipeline.decoding.scores import Floats, Noise, Scores
 from pipeline.errors import InvalidInput, NumericalError
 from pipeline.text.grammar import Grammar
 
-_RIVALS_WITHIN = 8  # of the best score
+_RIVALS_WITHIN = 8  # logits below the best, within which tokens are weighed for a guess
 _MOST_ALTERNATIVES, _LEAST_WEIGHT = 2, 0.02  # beside a guess. Others are too seldom right.
 
 
@@ -74,8 +74,8 @@ class Sampler:
     ) -> list[tuple[int, float]]:
         """What ``pick`` would make of a drafter's logits, ``ahead`` tokens after the next one.
 
-        They are those of ``token_ids``, or of all tokens. That token is followed by its likeliest
-        alternatives, and each comes with its weight, from 0 to 1.
+        ``logits`` are for ``token_ids``, or for all tokens if that is None. Returns the token and
+        then its likeliest alternatives, each with a weight from 0 to 1.
         """
         scores = self._scores.values
         if not math.isfinite(logits.sum()):
@@ -113,7 +113,8 @@ class Sampler:
         return Noise(self._seed(ahead), len(self._scores.values))
 
     def _take(self, token: int) -> int:
-        self._seeds.remove(self._seed(0))
+        self._seed(0)  # every token uses up one seed, even if it needed no draw
+        self._seeds.popleft()
         self._penalties.record(token)
         self.finished = token in self.end_ids
         if self._grammar and not self.finished:

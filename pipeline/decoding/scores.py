@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 _ROWS = 32
-_LUCKY = np.uint32(2**32 // 64)  # bits below this are noise enough to lift a poor score
+_HIGH_NOISE_BITS = np.uint32(
+    2**32 // 64
+)  # the 1 in 64 tokens with lower bits have the highest noise
 _LOWEST = np.finfo(np.float32).min
-_COLDEST = 1e-12  # as good as greedy, and safe to divide by in float32
+_LEAST_TEMPERATURE = 1e-12  # as good as greedy, and safe to divide by in float32
 
 
 class Noise:
-    """One draw's noise. It is random bits until a token's share is asked for."""
+    """One draw's Gumbel noise: 32 random bits a token, converted only for those that need it."""
 
     def __init__(self, seed: int, size: int) -> None:
         self.bits = np.random.PCG64(seed).random_raw(-(-size // 2)).view(np.uint32)[:size]
@@ -57,15 +59,15 @@ class Scores:
 
         A filter keeps or drops tokens of equal score together.
         """
-        temperature, values = max(temperature, _COLDEST), self.values
+        temperature, values = max(temperature, _LEAST_TEMPERATURE), self.values
         if 0 < top_k < len(values):
             return self._draw_among(self.best(top_k), noise, temperature, top_p, min_p)
         best = values.argmax()
         top, to_beat = values[best], _gumbel(noise.bits[best])
         floor = np.float32(top + temperature * math.log(min_p)) if min_p else _LOWEST
-        # To beat the best score, a token needs a score near it or much luck.
-        near = min(np.float32(top + temperature * (to_beat - _gumbel(_LUCKY))), top)
-        ids = np.flatnonzero((values >= near) | (noise.bits < _LUCKY))
+        # To beat the best score, a token needs a score near it or high noise.
+        near = min(np.float32(top + temperature * (to_beat - _gumbel(_HIGH_NOISE_BITS))), top)
+        ids = np.flatnonzero((values >= near) | (noise.bits < _HIGH_NOISE_BITS))
         sums = (values[ids].astype(np.float64) - top) / temperature + noise.of(ids)
         ahead = sums > to_beat
         for token in ids[ahead][np.argsort(-sums[ahead], kind="stable")]:

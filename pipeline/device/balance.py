@@ -1,7 +1,7 @@
 """Finds, once for a model, the channels in which its queries or its keys are unusually large.
 
-Rounding for exact sums goes by a row's length, so one huge channel, such as Qwen2's biases make,
-would cost all the others their precision. Measured in the right units, no channel stands out.
+Queries and keys are rounded relative to their norm, so one huge channel, such as Qwen2's biases
+make, would cost all the others their precision. Rescaling each channel evens them out.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from pipeline.store import Store
 Sample = Callable[[np.ndarray, np.ndarray], Sequence[Sequence[np.ndarray]]]
 
 _TOKENS = 32
-_LEAST_SIZE = 1 / 64  # over the median. So few tokens may leave a channel smaller than it is.
+_LEAST_SIZE = 1 / 64  # relative to the median: so small a sample may underestimate a channel
 
 
 def key_units(
@@ -24,7 +24,7 @@ def key_units(
     """For each layer, a power of two for each channel of the keys: ``[1, kv_heads, 1, size]``."""
 
     def measure() -> list[np.ndarray]:
-        # RoPE turns a large channel into its partner, and the slowest only far into a text.
+        # RoPE rotates a channel into its pair, at low frequencies only at large positions.
         positions = np.linspace(0, graphs.geometry.trained_positions - 1, _TOKENS).astype(int)
         layers = sample(np.arange(1, _TOKENS + 1), positions)
         return [units_of(query, key) for query, key in layers]
@@ -35,7 +35,7 @@ def key_units(
 
 
 def units_of(query: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """Keys divided by these, and queries multiplied by them, have the least product of lengths."""
+    """Keys divided by these, and queries multiplied by them, have the least product of norms."""
 
     def sizes(rows: np.ndarray) -> np.ndarray:
         by_key_head = np.nan_to_num(rows).reshape(len(key), -1, key.shape[-1]).astype(np.float64)

@@ -27,8 +27,8 @@ _MOST_FUSED_ROWS = 32  # for heads that share a key, which the matrix kernels ar
 _MOST_BLOCKS = 16
 _FEW_BLOCKS = 2  # where a model holds much for each: an f32 copy of it, or many scores
 _MOST_DOT_QUERIES = 4  # for one key, unless they are all of one row
-_TRIAL_MASKED = 39  # slots
-_LAST_BLOCK_SLOTS = (64, 128, BLOCK_SIZE)  # a wide call multiplies no more of it than that
+_TRIAL_MASKED = 39  # slots that a trial masks at the end of its last block
+_LAST_BLOCK_SLOTS = (64, 128, BLOCK_SIZE)  # a wide call reads the least that is enough
 # Every other model must agree with this one, bit for bit, or it is not used.
 _REFERENCE = SpanShape(
     rows=32, blocks=1, slots=BLOCK_SIZE, masked=True, continues=True, ends=False, kernel="plain"
@@ -36,7 +36,7 @@ _REFERENCE = SpanShape(
 
 
 class Rounding:
-    """Makes a call-out's inputs fit for attention. Arrays are ``[1, heads, rows, size]``."""
+    """Rounds queries, keys and values for exact sums. Arrays are ``[1, heads, rows, size]``."""
 
     def __init__(self, graphs: Graphs, index: int, rows: int, properties: Properties) -> None:
         layer = graphs.geometry.layers[index]
@@ -74,7 +74,8 @@ class _Workspace:
 
     def __init__(self, heads: int, rows: int, key_size: int, value_size: int) -> None:
         self.query = np.zeros((heads, rows, key_size), np.float32)
-        # The state before any block, and two that calls write in turn.
+        # Online softmax states (accumulator, total, exponent): the initial one, and two that calls
+        # write in turn.
         self._states = [
             [np.zeros((heads, rows, size), np.float32) for size in (value_size, 1, 1)]
             for _ in range(3)
@@ -112,16 +113,16 @@ class Plan:
     """The calls that take ``count`` rows through their blocks, in any layer."""
 
     count: int
-    query: np.ndarray
+    query: np.ndarray  # [heads, count, key_size]
     # Each with what ``LayerCache.inputs`` takes, and with its mask if it has one.
     calls: list[tuple[_Request, tuple[int, int, bool], ov.Tensor | None]]
-    accumulator: np.ndarray
-    total: np.ndarray | None  # None if the last call divides by it
-    exponent: np.ndarray
+    accumulator: np.ndarray  # [heads, count, value_size]
+    total: np.ndarray | None  # [heads, count, 1]. None if the last call divides by it.
+    exponent: np.ndarray  # [heads, count, 1]
 
 
 class Sinks:
-    """Each head's slot without a value, which only adds to the sum of the weights."""
+    """Attention sinks: one score for each head, which adds only to the softmax's denominator."""
 
     def __init__(self, scores: Sequence[float]) -> None:
         powers = np.reshape(scores, (-1, 1, 1)) * SCORE_UNIT
@@ -258,6 +259,7 @@ class BlockAttention:
         return self._workspaces[rows]
 
     def _is_exact(self, shape: SpanShape) -> bool:
+        """Whether its model gives the same bits as ``_REFERENCE``. Each is tried once."""
         if shape not in self._agrees:
             shapes = [shape]
             if shape.continues and shape.blocks > 1:  # the order of its sum needs a real state

@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 _CPU_PREFILL_ROWS = 32
 
-# What the child sends: lines for the user, and then one of the others. None: it was not to check.
+# The child sends log lines, and then a verdict, an error, or None if no check was asked for.
 Message = str | Verdict | PipelineError | None
 
 
 class Interrupted(DeviceUnavailable):
-    """By a signal or for want of memory, so that another try may well succeed."""
+    """The child was killed or ran out of memory. This is not cached, as a retry may succeed."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Job:
     retrieval: Path | None
 
     def models(self, window: int) -> list[Shape]:
-        """With the output head, which all windows share."""
+        """The output head, which all windows share, and this window's bodies."""
         return [Shape(self.shapes.decode_rows), *self.shapes.models(window)]
 
 

@@ -82,7 +82,7 @@ class CallOutExecutor(Executor):
         find_key_units: Callable[[Sample], list[np.ndarray]],
         retrofit: Retrofit | None,
     ) -> None:
-        """``projections`` stands for the arithmetic of the layers, as a probe has found it."""
+        """``projections`` is the digest of the layers' arithmetic, from ``exact_shapes``."""
         super().__init__(graphs, profile, shapes)
         self._projections, self._find_key_units = projections, find_key_units
         self._key_units: list[ov.Tensor] = []
@@ -99,11 +99,12 @@ class CallOutExecutor(Executor):
         self._last_inputs = [name for name in graphs.segment_inputs[-1] if name != LENGTH]
         # By their layers, or by the name of their graph.
         self._stages: dict[range | str, Stage] = {}
-        self._buffers, self._row_buffers = Buffers(most_rows), Buffers(shapes.head_rows[-1])
+        # One set of buffers for the layers, and one for the last segment and the output head.
+        self._buffers, self._head_buffers = Buffers(most_rows), Buffers(shapes.head_rows[-1])
         self._head_widths, self._exact_heads = shapes.head_rows, dict[int, bool]()
 
         properties = profile.properties("decode", graphs.geometry)
-        # Layers of one geometry share their attention. Each is known by the last such layer.
+        # Layers of one geometry share their attention models, keyed by the last such layer.
         last = {layer: index for index, layer in enumerate(layers)}
         self._shared = {
             index: (
@@ -122,6 +123,7 @@ class CallOutExecutor(Executor):
         self._slots: list[int] = []  # of each row of the last call
         self._at_call_out: Attend | None = None
         self._callbacks = Callbacks()
+        # [rows, hidden_size]: the final hidden states, of the rows whose logits were read
         self._final = np.zeros((most_rows, graphs.geometry.hidden_size), np.float32)
 
     def load(self, wanted: Callable[[], bool] = lambda: True, start: int = 0) -> None:
@@ -142,7 +144,7 @@ class CallOutExecutor(Executor):
         self.weights.check_unchanged()
         arrays, count = self._buffers.arrays, call.spans[-1].stop
         fill_rows(arrays[TOKENS][: call.rows], arrays[POSITIONS][: call.rows], call)
-        arrays[LENGTH][0] = self._row_buffers.arrays[LENGTH][0] = call.length
+        arrays[LENGTH][0] = self._head_buffers.arrays[LENGTH][0] = call.length
         self._slots = [len(p.cache.tokens) + n for p in call.parts for n in range(len(p.token_ids))]
         self._final[:count], self.attention_seconds = 0, [0.0] * len(call.parts)
         self._scans.begin(call)
@@ -164,7 +166,7 @@ class CallOutExecutor(Executor):
             taken = list(rows[done : done + (width if is_shared else 1)])
             given = {name: self._buffers.arrays[name][taken] for name in self._last_inputs}
             logits = self._run_head(given, width if is_shared else widths[0])
-            self._final[taken] = self._row_buffers.arrays[HIDDEN][: len(taken)]
+            self._final[taken] = self._head_buffers.arrays[HIDDEN][: len(taken)]
             yield from logits[: len(taken)]
             done += len(taken)
 
@@ -203,13 +205,13 @@ class CallOutExecutor(Executor):
         return digest([self._projections, *attentions, *self._scans.arithmetic()])
 
     def _head_is_exact(self, wide: int) -> bool:
-        """Tried when it is first needed, so that no first token waits for it."""
+        """Whether ``wide`` rows give the same bits as each alone. Tried only when first needed."""
         if wide not in self._exact_heads:
             self._exact_heads[wide] = self._try_head(wide)
         return self._exact_heads[wide]
 
     def _try_head(self, wide: int) -> bool:
-        arrays, narrow = self._row_buffers.arrays, self._head_widths[0]
+        arrays, narrow = self._head_buffers.arrays, self._head_widths[0]
 
         def results(given: dict[str, np.ndarray], width: int) -> np.ndarray:
             """The output layer rounds its input, and so would hide most differences in it."""
@@ -225,13 +227,14 @@ class CallOutExecutor(Executor):
         return True
 
     def _run_head(self, given: dict[str, np.ndarray], width: int) -> np.ndarray:
-        arrays = self._row_buffers.arrays
+        arrays = self._head_buffers.arrays
         for name, rows in given.items():
             arrays[name][: len(rows)] = rows
         with self._calling():
             self._stages[self._last_segment].run(width)
             self._stages[HEAD].run(width)
-            arrays[LOGITS][:width, 0] += 0 * arrays[HIDDEN][:width].sum(axis=1)  # a NaN shows
+            # The head's rounding can hide a NaN in its input. 0 * NaN carries it into the logits.
+            arrays[LOGITS][:width, 0] += 0 * arrays[HIDDEN][:width].sum(axis=1)
         return arrays[LOGITS]
 
     def _run_layers(self, rows: int, at_call_out: Attend) -> None:
@@ -268,7 +271,7 @@ class CallOutExecutor(Executor):
     def _mix(
         self, call: Call, plans: _Plans, index: int, inputs: Sequence[ov.Tensor], output: ov.Tensor
     ) -> None:
-        if index < 0:
+        if index < 0:  # RETRO's cross-attention number ~index
             assert self._cross_attention
             return self._cross_attention.run(call, ~index, inputs[0].data[0, 0], output.data[0])
         if not (mixer := self._mixers[index]).is_recurrent:
@@ -307,8 +310,9 @@ class CallOutExecutor(Executor):
                     layer.num_blocks, start + skipped, part.positions[skipped:]
                 )
             for plan in plans[key]:
-                rows = slice(row, row := row + plan.count)
+                rows = slice(row, row + plan.count)
                 attend(plan, layer, query[:, rows], out[:, rows], self._sinks[index])
+                row = rows.stop
             self.attention_seconds[number] += time.perf_counter() - began
 
     @contextmanager
@@ -326,7 +330,7 @@ class CallOutExecutor(Executor):
 
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _COMPILING_AT_ONCE), "compile")
         try:
-            # Python gives no threads once it is exiting. Any other failure comes again below.
+            # No thread can start while Python exits. Any other failure recurs in the loop below.
             with suppress(RuntimeError):
                 list(pool.map(load, parts))
         finally:
@@ -345,7 +349,7 @@ class CallOutExecutor(Executor):
         stage = Stage(self.graphs, self.weights)
         properties = self.profile.properties("decode", self.graphs.geometry)
         if isinstance(part, str):
-            stage.compile(stage.read(part), self._head_widths, properties, self._row_buffers)
+            stage.compile(stage.read(part), self._head_widths, properties, self._head_buffers)
         else:
             # Without a cycle, the weights are freed as soon as the executor is.
             stage.attend = partial(

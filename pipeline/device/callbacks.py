@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-# Each callback must win the GIL. A busy thread keeps it this long, and by default for 5 ms.
+# Each callback waits for the GIL, which a busy thread holds for the switch interval (usually 5 ms).
 _SWITCH_SECONDS = 2e-5
 _SIGNAL_NAMES = (
     "SIGINT",
@@ -78,7 +78,10 @@ class Callbacks:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """A signal's handler would run as a callback begins, before that can catch what it raises."""
+    """Delays Python's signal handlers until the block ends.
+
+    Otherwise one could raise as a callback is entered, before ``Callbacks.call`` can catch it.
+    """
     in_main = threading.current_thread() is threading.main_thread()
     handlers = {n: h for n in _SIGNALS if in_main and callable(h := signal.getsignal(n))}
     received: list[int] | None = []

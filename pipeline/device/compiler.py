@@ -25,7 +25,7 @@ from pipeline.errors import DeviceUnavailable
 from pipeline.graph.static import BODY, HEAD, Graphs, Shape, cause_of
 from pipeline.store import Store, digest
 
-_ADDRESSES = {BODY: 2 << 44, HEAD: 3 << 44}  # far from any that a system hands out
+_ADDRESSES = {BODY: 2 << 44, HEAD: 3 << 44}  # far from any address that the OS picks
 _BLOB, _SECONDS = "model.blob", "seconds.json"
 
 
@@ -58,7 +58,7 @@ class Compiler:
         try:
             if (blob := self.find(shape)) is None:
                 raise RuntimeError("it is no longer in the cache")
-            # Not mapped: a damaged blob takes its folder, which Windows would then keep.
+            # Read, not mapped: Windows could not delete a damaged blob while it was mapped.
             return CORE.import_model(blob.read_bytes(), self._profile.device, self._options(shape))
         except (RuntimeError, FileNotFoundError) as error:
             self._store.forget("compiled", self.key(shape))
@@ -89,9 +89,9 @@ class Compiler:
     def _weights_key(self, part: str) -> object:
         graphs = self._graphs
         graphs.check_present()
-        # A blob holds offsets into this file, and would accept any other without a word.
+        # A blob holds offsets into this file, and would silently accept other weights.
         weights = self._store.content_hash(graphs.weights(part))
-        return [graphs.folder.name, weights]  # the name stands for the form and OpenVINO's version
+        return [graphs.folder.name, weights]  # the name covers the form and OpenVINO's version
 
     def _options(self, shape: Shape) -> Properties:
         """NPUW leaves the weights out of a folded model's blob, and reads them from this path.
@@ -124,17 +124,15 @@ class Compiler:
 
 @cache
 def _mapped_at(file: Path, address: int) -> np.ndarray:
-    """Its bytes, at another address if that one is taken. Python's ``mmap`` cannot ask for one."""
+    """Maps ``file`` at ``address`` if that is free, which Python's ``mmap`` cannot ask for."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         if sys.platform == "win32":
             import msvcrt
             from ctypes import c_uint32
 
-            create, view = (
-                (kernel := ctypes.windll.kernel32).CreateFileMappingW,
-                kernel.MapViewOfFileEx,
-            )
+            kernel = ctypes.windll.kernel32
+            create, view = kernel.CreateFileMappingW, kernel.MapViewOfFileEx
             create.argtypes = c_void_p, c_void_p, c_uint32, c_uint32, c_uint32, c_void_p
             view.argtypes = c_void_p, c_uint32, c_uint32, c_uint32, c_size_t, c_void_p
             create.restype = view.restype = c_void_p
@@ -143,10 +141,8 @@ def _mapped_at(file: Path, address: int) -> np.ndarray:
             start = view(mapping, file_map_read, 0, 0, 0, address)
         else:
             view = ctypes.CDLL(None).mmap
-            view.argtypes, view.restype = (
-                (c_void_p, c_size_t, c_int, c_int, c_int, c_size_t),
-                c_void_p,
-            )
+            view.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_size_t
+            view.restype = c_void_p
             start = view(address, size, mmap.PROT_READ, mmap.MAP_PRIVATE, stream.fileno(), 0)
     if start != address:
         return np.memmap(file, np.uint8, "c")

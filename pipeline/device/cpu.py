@@ -38,7 +38,7 @@ _OTHER_ROWS = replace(_INT8_ROWS, head=(2, 4))
 
 
 def cpu_profile(overrides: Properties, *, beside_npu: bool = False) -> Profile:
-    """``beside_npu``: its cache holds the same tensors as the NPU's, and no bit is promised."""
+    """With ``beside_npu`` the cache has the NPU's tensors, and results are not batch-invariant."""
     defaults = {
         # bf16, the plugin's choice on some servers, would round the integer sums.
         "INFERENCE_PRECISION_HINT": "f32",
@@ -51,7 +51,8 @@ def cpu_profile(overrides: Properties, *, beside_npu: bool = False) -> Profile:
     in_f32 = "f32" in str(usual["INFERENCE_PRECISION_HINT"]).replace("float", "f")
     with explaining("The CPU cannot compile with these settings"):
         trial = CORE.compile_model(_trial_model(), "CPU", usual)
-    # A thousandth of its neighbour is lost in 8 bits. In floating point, 32 of them make 0.032.
+    # VNNI kernels round activations to 8 bits, so 0.001 beside 1 becomes 0. In floating point, the
+    # 32 small inputs sum to 0.032.
     products = trial(np.resize(np.array([1, 0.001], np.float32), (1, 64))).to_tuple()
     vnni = tuple(f for f, y in zip(_TRIAL_FORMATS, products, strict=True) if y[0, 0] < 0.016)
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -81,8 +82,8 @@ def cpu_profile(overrides: Properties, *, beside_npu: bool = False) -> Profile:
         properties=lambda role, geometry: usual,
         allocate=mapped_zeros,
         batch_invariant=not beside_npu,
-        # Without VNNI, groups halve the speed. With it, the rounding of activations leaves no room
-        # for a further error.
+        # Without VNNI, grouped weights run at half the speed, so they are requantised per channel.
+        # With it, activations are rounded too, and requantising would add too much error.
         gguf_weights=None if form.has_vnni(SYMMETRIC_INT8) else LAYERS_PER_CHANNEL,
         target=(
             CORE.get_property("CPU", "FULL_DEVICE_NAME"),

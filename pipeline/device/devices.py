@@ -131,7 +131,7 @@ def without_npu(properties: Properties) -> Properties:
 
 
 def _check_properties(device: str, properties: Properties) -> None:
-    """A plugin would refuse a wrong one only when it compiles, and NPUW drops some unseen."""
+    """A plugin would refuse a wrong one only when it compiles, and NPUW ignores some."""
     for name, value in properties.items():
         if not _accepts(device, name, value):
             raise InvalidInput(
@@ -149,7 +149,7 @@ def _accepts(device: str, name: str, value: object) -> bool:
 
 
 def _try_property(device: str, name: str, value: object) -> None:
-    core = ov.Core()  # its own, to change. It is gone before any other can be made.
+    core = ov.Core()  # a temporary one, so that the shared core's properties stay as they are
     if device == "NPU" and name.startswith("NPUW_"):  # only a compile reads all of these
         given = ops.parameter([1], ov.Type.f32)
         properties = {name: as_text(value), "NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}

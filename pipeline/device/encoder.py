@@ -1,7 +1,7 @@
 """Runs a text encoder as models of fixed shape, with several texts packed into each call."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import openvino as ov
@@ -40,7 +40,9 @@ class Encoder:
         def finish(request: ov.InferRequest, indices: list[int]) -> None:
             states, start = request.get_output_tensor().data[0], 0
             for index in indices:
-                take(index, states[start : (start := start + len(texts[index]))])
+                stop = start + len(texts[index])
+                take(index, states[start:stop])
+                start = stop
 
         used = set()
         with explaining(f"The {self._device} cannot run {self._files.name}"):
@@ -58,17 +60,16 @@ class Encoder:
     def _queue(self, rows: int) -> ov.AsyncInferQueue:
         if rows not in self._queues:
             properties = dict(self._properties)
-            if (
-                self._device == "CPU" and rows > _FEWEST_ROWS
-            ):  # a single short text wants every core
+            # The smallest model keeps the latency default, so one short text gets every core.
+            if self._device == "CPU" and rows > _FEWEST_ROWS:
                 properties = {"PERFORMANCE_HINT": "THROUGHPUT"} | properties
             compiled = CORE.compile_model(pinned(self._model, rows), self._device, properties)
             self._queues[rows] = ov.AsyncInferQueue(compiled)
         return self._queues[rows]
 
 
-def pack(lengths: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
-    """The rows of each call, and its texts: the longest first, each where it fits most tightly."""
+def pack(lengths: Sequence[int]) -> list[tuple[int, list[int]]]:
+    """The rows of each call and the indices of its texts, packed by best fit, longest first."""
     least = _FEWEST_ROWS if sum(lengths) <= _FEWEST_ROWS else _USUAL_ROWS
     calls: list[tuple[int, list[int]]] = []
     free: list[tuple[int, int]] = []  # the spare rows of a call, and its number
@@ -82,7 +83,7 @@ def pack(lengths: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
         calls[number][1].append(index)
         if spare > length:
             insort(free, (spare - length, number))
-    return iter(calls)
+    return calls
 
 
 def states_as_exported(files: EncoderFiles, texts: Texts) -> list[np.ndarray]:

@@ -20,7 +20,7 @@ from pipeline.store import Store, digest
 
 # Every other row count must agree with this one, so that no setting changes a reply.
 _REFERENCE_ROWS = 32
-TRIAL_ROWS = 32  # that differ from each other; some kernels disagree in only one row of twenty
+TRIAL_ROWS = 32  # distinct inputs, since some kernels disagree in only one row of twenty
 
 
 def exact_shapes(
@@ -38,9 +38,8 @@ def exact_shapes(
     found, arithmetic = json.loads(store.remember("probes", key, probe, label=label))
     exact = dict(zip(wanted, found, strict=True))
     prefill_rows = tuple(sorted({exact[rows] for rows in shapes.prefill_rows}))
-    return replace(
-        shapes, decode_rows=exact[shapes.decode_rows], prefill_rows=prefill_rows
-    ), arithmetic
+    shapes = replace(shapes, decode_rows=exact[shapes.decode_rows], prefill_rows=prefill_rows)
+    return shapes, arithmetic
 
 
 def _nearest_exact(
@@ -57,11 +56,9 @@ def _nearest_exact(
 
 
 def _closer(rows: int) -> int:
-    return (
-        min(2 * rows, _REFERENCE_ROWS)
-        if rows < _REFERENCE_ROWS
-        else max(rows // 2, _REFERENCE_ROWS)
-    )
+    if rows < _REFERENCE_ROWS:
+        return min(2 * rows, _REFERENCE_ROWS)
+    return max(rows // 2, _REFERENCE_ROWS)
 
 
 def _results(

@@ -29,10 +29,15 @@ class Part:
     replaces: Sequence[int] = ()
     neighbours: Sequence[Neighbours] = ()  # with retrieval, of each chunk that its tokens end
 
+    @property
+    def chain_length(self) -> int:
+        """The number of tokens before the alternatives. These have consecutive positions."""
+        return len(self.token_ids) - len(self.replaces)
+
     @cached_property
     def positions(self) -> list[int]:
-        start, chain = len(self.cache.tokens), len(self.token_ids) - len(self.replaces)
-        return [start + index for index in (*range(chain), *self.replaces)]
+        start = len(self.cache.tokens)
+        return [start + index for index in (*range(self.chain_length), *self.replaces)]
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Call:
 
     parts: Sequence[Part]
     rows: int  # of the graph
-    length: int  # of a whole sequence, for RoPE factors. All are on the same side of their switch.
+    length: int  # of a whole sequence. It picks the RoPE factors, which all the parts must share.
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -70,15 +75,18 @@ class Executor(ABC):
 
     @abstractmethod
     def run(self, call: Call) -> None:
-        """Leaves the cached tokens as they are."""
+        """Runs the layers. No cache gains a token until ``commit``."""
 
     @abstractmethod
     def logits(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        """Those that follow these rows of the last call. Each is valid until the next is taken."""
+        """``[vocabulary]`` for these rows of the last call, each valid until the next is taken."""
 
     @abstractmethod
     def commit(self, cache: KVCache, row: int, token_ids: Sequence[int]) -> None:
-        """Adds tokens of the last call, from ``row`` on, to their cache; an alternative, alone."""
+        """Adds tokens of the last call, from ``row`` on, to their cache.
+
+        An accepted alternative needs a commit of its own, after the chain's.
+        """
 
     @abstractmethod
     def takes(self, cache: KVCache, window: int) -> bool:
@@ -93,7 +101,7 @@ class Executor(ABC):
 
     @property
     def arithmetic(self) -> str | None:
-        """Differs wherever the last bit of a cached row could. None if no bit is promised."""
+        """A digest that changes if any bit of a cached row could. None unless batch-invariant."""
         return None
 
     def new_cache(self, slots: int) -> KVCache:
@@ -110,6 +118,7 @@ def fill_rows(tokens: np.ndarray, positions: np.ndarray, call: Call) -> None:
 
 @contextmanager
 def explaining(failure: str) -> Iterator[None]:
+    """Turns OpenVINO's errors into a ``DeviceUnavailable`` that begins with ``failure``."""
     try:
         yield
     except RuntimeError as error:

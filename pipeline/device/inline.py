@@ -20,7 +20,7 @@ from pipeline.graph.static import Graphs, Shape
 
 
 class InlineExecutor(Executor):
-    """The models share their weights, so those that have been loaded stay so."""
+    """The models share their weights, so none is ever unloaded."""
 
     def __init__(
         self,
@@ -35,7 +35,8 @@ class InlineExecutor(Executor):
         self._load_model = load_model
         self._bodies = [shape for window in shapes.windows for shape in shapes.models(window)]
         self._models: dict[Shape, ov.CompiledModel] = {}
-        # A request keeps a cache alive. So there is one for a sequence's own, and one to share.
+        # A request keeps its bound cache alive, so only two are kept: one that reads a sequence's
+        # own cache (True), and one that reads the shared window (False).
         self._requests: dict[bool, Body] = {}
         self._shared: SharedWindow | None = None
         self._last: Body | None = None
@@ -77,7 +78,7 @@ class InlineExecutor(Executor):
             self._requests[is_own] = Body(self._model(shape), self.graphs, shape, self._contexts)
         self._last, self._head_rows = self._requests[is_own], []
         self._last.run(window, call, slots)
-        # A NaN in one row reaches all the others, masked or not. None of them may be committed.
+        # 0 * NaN is NaN, so one row's NaN passes the mask into all the others. Commit none.
         if not np.isfinite(self._last.hidden[: call.spans[-1].stop]).all():
             raise NumericalError
 
@@ -161,16 +162,16 @@ class Body(_Request):
         self._retro = contexts and InlineInputs(self.request, contexts, graphs.form.masked_score)
         self._masked_score, self._geometry = graphs.form.masked_score, graphs.geometry
         names = {name for port in compiled.inputs for name in port.get_names()}
-        # A graph may have no use for the last two.
+        # A graph may lack the positions or the length. Those then go to an unused array.
         self._tokens, self._positions, self._length = (
             self.array(name).reshape(-1) if name in names else np.zeros(shape.rows, np.int32)
             for name in (TOKENS, POSITIONS, LENGTH)
         )
         self._tables = [(t, self.array(t.name)[0]) for t in graphs.geometry.rope_tables]
         windows = graphs.geometry.sliding_windows
-        self._masks = {size: self.array(mask_name(size))[0, 0] for size in windows}
+        self._masks = {size: self.array(mask_name(size))[0, 0] for size in windows}  # [rows, slots]
         self._bound: KVCache | None = None
-        self.hidden = self.array(HIDDEN)[0]
+        self.hidden = self.array(HIDDEN)[0]  # [rows, hidden_size]
         self.new_rows = [
             [tensor.by_token(self.array(tensor.output_name)) for tensor in graphs.layer_tensors(n)]
             for n in range(len(graphs.geometry.layers))
@@ -200,8 +201,8 @@ class Body(_Request):
         if not (self._contexts and self._retro):
             super().run()
             return
-        # The encoder reads a chunk's states, which no neighbour affects. So a call that ends a
-        # chunk runs twice: first for those.
+        # A call that ends a chunk runs twice. The first run gives the encoder the chunk's states,
+        # which no neighbour affects, and the second attends to the encoder's result.
         ends_chunk = any(part.neighbours for part in call.parts)
         self._retro.fill([] if ends_chunk else self._contexts.of_rows(call))
         super().run()

@@ -26,7 +26,7 @@ BLOCK_SIZE = 256
 # How far a sequence can be cut back, for a retry or an edit, where a layer has a sliding window.
 ROLLBACK_TOKENS = 1024
 
-_MOST_PLANS = 8  # for a layer. Each keeps the outputs of a model alive.
+_MOST_PLANS = 8  # copy plans cached by a layer. Each keeps a model's outputs alive.
 _TOKEN_AXIS = 2  # of ``CacheTensor.by_token``
 
 
@@ -70,6 +70,7 @@ class LayerCache(LayerState):
         self, tensors: Sequence[CacheTensor], sliding_window: int, arrays: list[np.ndarray]
     ) -> None:
         super().__init__(tensors, sliding_window, 0, arrays)
+        # Each is [blocks, heads, block_size, size].
         self._views = [t.by_token(array) for t, array in zip(tensors, arrays, strict=True)]
         self.num_blocks, _, self.block_size, _ = self._views[0].shape
         self._blocks_used = 0
@@ -101,7 +102,7 @@ class LayerCache(LayerState):
         # Blocks that are filled need no zeros first.
         self._blocks_used = max(self._blocks_used, min(stop // self.block_size, self.num_blocks))
         self._make_room(stop)
-        for pairs in self._beside(rows, max(rows.first, self.first), stop):
+        for pairs in self._view_pairs(rows, max(rows.first, self.first), stop):
             self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
         self._copy_seconds += time.perf_counter() - began
 
@@ -137,7 +138,7 @@ class LayerCache(LayerState):
     def load(self, source: LayerState, stop: int) -> None:
         """Replaces the content with that of ``source``, up to position ``stop``."""
         began, blocks = time.perf_counter(), ceil(stop / self.block_size)
-        if isinstance(source, LayerCache) and self._lies_like(source, blocks):
+        if isinstance(source, LayerCache) and self._has_layout_of(source, blocks):
             self.first, self._blocks_used = 0, max(self._blocks_used, blocks)
             copies = [
                 [(a[:blocks], b[:blocks]) for a, b in zip(source._views, self._views, strict=True)]
@@ -146,7 +147,7 @@ class LayerCache(LayerState):
             self._make_room(stop)
             rows, began = source.dense(stop), time.perf_counter()
             self.first = min(stop, max(rows.first, stop - self.num_blocks * self.block_size))
-            copies = list(self._beside(rows, self.first, stop))
+            copies = list(self._view_pairs(rows, self.first, stop))
         for pairs in copies:
             self.copy_path = kvcopy.Plan(pairs, _TOKEN_AXIS).run()
         self._copy_seconds += time.perf_counter() - began
@@ -176,11 +177,11 @@ class LayerCache(LayerState):
 
     def _read_into(self, arrays: list[np.ndarray], first: int, stop: int) -> LayerRows:
         rows = LayerRows(self.tensors, self.sliding_window, first, arrays)
-        for pairs in self._beside(rows, first, stop):
+        for pairs in self._view_pairs(rows, first, stop):
             kvcopy.Plan([(held, copy) for copy, held in pairs], _TOKEN_AXIS).run()
         return rows
 
-    def _lies_like(self, other: LayerCache, blocks: int) -> bool:
+    def _has_layout_of(self, other: LayerCache, blocks: int) -> bool:
         """Whether its first blocks can be copied whole, which is quicker than row by row."""
         return (
             other.block_size == self.block_size
@@ -189,7 +190,10 @@ class LayerCache(LayerState):
         )
 
     def _make_room(self, stop: int) -> None:
-        """Writes to new blocks. A page that is read first stalls every core when it is written."""
+        """Zeroes new blocks before they are read.
+
+        A page that is read first maps the shared zero page, and its first write stalls every core.
+        """
         if stop > self._blocks_used * self.block_size and self._blocks_used < self.num_blocks:
             blocks = min(ceil(stop / self.block_size), self.num_blocks)
             for array in self.arrays:
@@ -206,10 +210,13 @@ class LayerCache(LayerState):
             known = self._plans[id(sources)] = sources, block, plan
         return known[2]
 
-    def _beside(
+    def _view_pairs(
         self, rows: LayerRows, start: int, stop: int
     ) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
-        """Views of the same tokens in ``rows`` and here: part of a block, or whole ones."""
+        """Pairs of views of the same tokens, in ``rows`` and in this cache.
+
+        Each list covers part of a block or a run of whole ones: ``[blocks, heads, tokens, size]``.
+        """
         while start < stop:
             block, slot = divmod(start % (self.num_blocks * self.block_size), self.block_size)
             length = min(stop - start, self.block_size - slot)
@@ -218,10 +225,9 @@ class LayerCache(LayerState):
             pairs = []
             for dense, view in zip(rows.views(start + blocks * length), self._views, strict=True):
                 tokens = dense[0, :, start - rows.first :]
-                by_block = tokens.reshape(len(tokens), blocks, length, -1, copy=False).swapaxes(
-                    0, 1
-                )
-                pairs.append((by_block, view[block : block + blocks, :, slot : slot + length]))
+                by_head = tokens.reshape(len(tokens), blocks, length, -1, copy=False)
+                held = view[block : block + blocks, :, slot : slot + length]
+                pairs.append((by_head.swapaxes(0, 1), held))
             yield pairs
             start += blocks * length
 
@@ -238,7 +244,7 @@ class Neighbours:
 class RetroToken:
     """What RETRO's encoder needs of a token. Caches share one, unchanged."""
 
-    state: np.ndarray  # fp16: the input of the first cross-attention, standardised
+    state: np.ndarray  # fp16 [hidden_size]: the input of the first cross-attention, standardised
     neighbours: Neighbours | None  # if the token ends a chunk
 
 
@@ -293,7 +299,7 @@ class KVCache(State):
 
     layers: Sequence[LayerCache]
     slots: int = 0
-    widest_window: int = 0  # that it has been used for, and so has the memory of
+    widest_window: int = 0  # the largest that it was used for, which decides the memory it holds
     recurrent: RecurrentState | None = None
 
     @classmethod
@@ -316,7 +322,7 @@ class KVCache(State):
         return super().state_at(length)
 
     def want_checkpoints(self, lengths: Iterable[int]) -> None:
-        """At these lengths, as they are reached."""
+        """Asks for a checkpoint of the recurrent state when each of these lengths is reached."""
         if self.recurrent and self.checkpoints is not None:
             self.recurrent.wanted.update(lengths)
             if (length := len(self.tokens)) in self.recurrent.wanted - self.checkpoints.keys():

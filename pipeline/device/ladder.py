@@ -30,7 +30,7 @@ from pipeline.store import Store
 log = logging.getLogger(__name__)
 
 _TRY_AGAIN = "To try again, run static-llm doctor with the same options."
-_FROM_OUTSIDE = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM
+_KILL_SIGNALS = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM
 
 
 @dataclass
@@ -49,7 +49,10 @@ class Progress:
 
 
 class Ladder:
-    """It ends at the first window that fails. If that is the first, the constructor raises."""
+    """Compiles, checks and loads the windows, smallest first, until one fails.
+
+    If the smallest fails, the constructor raises.
+    """
 
     def __init__(
         self,
@@ -97,12 +100,11 @@ class Ladder:
     @property
     def is_pending(self) -> bool:
         """Whether a larger window is still being compiled or checked."""
-        return not (self.progress.failure or self._is_closed) and len(self.progress.passed) < len(
-            self._windows
-        )
+        has_stopped = self.progress.failure or self._is_closed
+        return not has_stopped and len(self.progress.passed) < len(self._windows)
 
     def reach(self, tokens: int) -> int:
-        """Loads what so many tokens need, as far as it has passed. Gives the largest window."""
+        """Loads the passed windows that ``tokens`` need. Returns the largest that is loaded."""
         for window in list(self.progress.passed):
             if self._loaded < min(tokens, window):
                 try:
@@ -183,7 +185,10 @@ class Ladder:
                 self._changed.notify_all()
 
     def _recall(self, window: int) -> bool:
-        """Whether the cache has settled it. Else "auto" would fail for minutes at every start."""
+        """Whether the disk cache shows that the window has passed.
+
+        Failures are cached too, or "auto" would spend minutes on the same one at every start.
+        """
         config, store = self._config, self._store
         if failure := store.recall("verdicts", self._failure_key(window)):
             if config.device == "auto" and config.self_check != "again":
@@ -236,11 +241,8 @@ class Ladder:
                     while isinstance(message := pickle.load(child.stdout), str):
                         log.log(logging.DEBUG if in_background else logging.INFO, "%s", message)
                 except EOFError, pickle.UnpicklingError:
-                    kind = (
-                        bring_up.Interrupted
-                        if -child.wait() in _FROM_OUTSIDE
-                        else DeviceUnavailable
-                    )
+                    was_killed = -child.wait() in _KILL_SIGNALS
+                    kind = bring_up.Interrupted if was_killed else DeviceUnavailable
                     message = kind(
                         f"The compiler or the driver of the {self._job.profile.label} crashed "
                         f"(status {child.wait()}) in the window of {window:,}."
@@ -253,7 +255,7 @@ class Ladder:
         return ["failure", self._job.checks, *map(self._compiler.key, self._job.models(window))]
 
     def _verdict_key(self, window: int) -> object:
-        """A verdict holds for those very blobs. None if one is missing."""
+        """Includes the hashes of the window's blobs. None if one is missing."""
         blobs = list(filter(None, map(self._compiler.find, models := self._job.models(window))))
         if len(blobs) < len(models):
             return None

@@ -97,11 +97,9 @@ def npu_profile(npu: Npu, overrides: Properties) -> Profile:
 
 def _rows(npu: Npu, geometry: Geometry) -> Rows:
     # NPUW's own rewrite of grouped weights is made for one row, and has crashed on more.
-    return (
-        replace(_ROWS, drafting_decode=None)
-        if _is_grouped(geometry) and not npu.compiler_dequantises
-        else _ROWS
-    )
+    if _is_grouped(geometry) and not npu.compiler_dequantises:
+        return replace(_ROWS, drafting_decode=None)
+    return _ROWS
 
 
 def _is_grouped(geometry: Geometry) -> bool:
@@ -115,7 +113,7 @@ def _overridden(npu: Npu, overrides: Properties, role: Role, geometry: Geometry)
 def _properties(npu: Npu, role: Role, geometry: Geometry) -> dict[str, str]:
     properties = {
         "NPU_USE_NPUW": "YES",
-        "NPUW_DEVICES": "NPU",  # by default, whatever fails to compile goes to the CPU unseen
+        "NPUW_DEVICES": "NPU",  # by default, whatever fails to compile silently goes to the CPU
         "NPUW_FALLBACK_EXEC": "NO",  # and so does whatever fails to run
         "NPUW_FOLD": "YES",
         "NPUW_FUNCALL_FOR_ALL": "YES",

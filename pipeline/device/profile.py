@@ -44,7 +44,7 @@ class Profile:
     allocate: Allocator
     batch_invariant: bool = False  # every row count gives the same bits
     weight_formats: tuple[WeightFormat, ...] | None = None  # the layers must all have one of these
-    gguf_weights: str | None = None  # what a GGUF file's become, if its own will not do
+    gguf_weights: str | None = None  # the format that a GGUF file's weights are converted to
     target: tuple[str, ...] = ()  # the hardware and software that compiled models depend on
     helpers: Mapping[str, Properties] = field(default_factory=dict)  # plugins that this one uses
 

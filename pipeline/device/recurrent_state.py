@@ -16,7 +16,7 @@ Checkpoint = Sequence[np.ndarray]  # the state of each recurrence. Caches share 
 MOST_CHECKPOINTS = 8
 SLOTS = 2
 
-_INTERVAL = 256  # tokens of a prompt
+_INTERVAL = 256  # tokens between a prompt's regular checkpoints
 _LAST_TURNS = 3
 _FEW_TOKENS = 16  # so few are about as quick to compute again as a checkpoint is to make
 
@@ -45,10 +45,10 @@ class RecurrentState:
 
 
 def likely_partings(prompt: list[int], start: int, end_ids: Collection[int]) -> set[int]:
-    """The lengths, from ``start`` on, after which a later prompt may differ from this one.
+    """The lengths, from ``start`` on, at which a later prompt may diverge and needs a checkpoint.
 
-    A retry has all of it, and an edit has the turns before. Many templates also change what follows
-    the last turn, once that has been answered.
+    A retry shares the whole prompt, and an edit shares the turns before it. Many templates also
+    change what follows the last turn, once that has been answered.
     """
     turn_ends = [n + 1 for n in range(start, len(prompt) - 1) if prompt[n] in end_ids]
     regular = range(start + -start % _INTERVAL, len(prompt), _INTERVAL)

@@ -1,7 +1,7 @@
 """Runs RETRO's encoder for each chunk that ends, and the cross-attention to its result.
 
-The last token of a chunk is the first that attends to its neighbours, and the last but one of the
-next chunk is the last. So no token sees what was retrieved for a later one.
+A chunk's neighbours are attended to from its last token until the last but one of the next chunk.
+So no token sees what was retrieved with the help of a later one.
 """
 
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Contexts:
         """Takes the standardised states of a call's rows."""
         self._tokens = []
         for part, span in zip(call.parts, call.spans, strict=True):
-            ends = self.shape.ends(len(part.cache.tokens), len(part.token_ids) - len(part.replaces))
+            ends = self.shape.ends(len(part.cache.tokens), part.chain_length)
             found = dict(zip(ends, part.neighbours, strict=True))
             for position, state in zip(part.positions, states[span], strict=True):
                 self._tokens.append(
@@ -100,7 +100,7 @@ class Contexts:
 
 
 class CrossAttention:
-    """For call-outs. A position always takes the same row of the same model, so its bits do too."""
+    """For call-outs. A token always takes row ``position % _ROWS``, so batches change no bit."""
 
     def __init__(self, contexts: Contexts) -> None:
         self._contexts, self._rows = contexts, list[Context | None]()
@@ -116,7 +116,7 @@ class CrossAttention:
             self._requests[-1].get_tensor(retro.STATES).data.fill(0)
 
     def run(self, call: Call, index: int, stream: np.ndarray, added: np.ndarray) -> None:
-        """Both are ``[rows, hidden_size]``."""
+        """Reads the residual ``stream`` and writes ``added``. Both are ``[rows, hidden_size]``."""
         states = _standardised(stream[: call.spans[-1].stop])
         if index == 0:
             self._contexts.note(call, states)
@@ -145,7 +145,7 @@ class CrossAttention:
 
 
 class InlineInputs:
-    """Those of a body that holds the cross-attention. A context stays until its place is needed."""
+    """The cross-attention inputs of an inline body. A context stays until its place is needed."""
 
     def __init__(self, request: ov.InferRequest, contexts: Contexts, masked_score: float) -> None:
         self._slots, self._masked_score = contexts.shape.slots, masked_score
@@ -176,6 +176,6 @@ class InlineInputs:
 
 
 def _standardised(rows: np.ndarray) -> np.ndarray:
-    """Each row is summed by itself, whatever the others are."""
+    """Layer norm without weights. A row's result does not depend on the other rows."""
     centred = rows - rows.mean(axis=1, keepdims=True, dtype=np.float64)
     return centred / np.sqrt(np.square(centred).mean(axis=1, keepdims=True) + retro.EPSILON)

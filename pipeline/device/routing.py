@@ -12,7 +12,7 @@ from pipeline.errors import PipelineError
 
 log = logging.getLogger(__name__)
 
-_LEAST_SHARE = 1 / 4  # of a prefill call's rows. The CPU is done with fewer tokens as soon.
+_LEAST_SHARE = 1 / 4  # of an NPU prefill call's rows. For fewer tokens the CPU is as fast.
 _SPARE_BYTES = 1 << 30
 _PAUSE_SECONDS = 0.1  # after which the engine looks for new and cancelled requests
 
@@ -36,7 +36,7 @@ class Router:
     def routes(self, pending: Sequence[range]) -> Sequence[Route | None]:
         """For sequences that have these positions to compute. None: it must wait.
 
-        It may load models, and if all must wait, it does so for a moment.
+        It may load models. If every sequence must wait, it blocks for a moment.
         """
         return [_all_on(self.executor)] * len(pending)
 
@@ -64,7 +64,7 @@ class _WithNpu(Router):
     def __init__(self, executor: Executor, ladder: Ladder) -> None:
         super().__init__(executor)
         self.ladder, self._npu = ladder, ladder.executor
-        self._told: str | None = None
+        self._warned: str | None = None
         weakref.finalize(self, ladder.close)
 
     def load(self, wanted: Callable[[], bool], start: int) -> None:
@@ -78,16 +78,16 @@ class _WithNpu(Router):
     def clear(self) -> None:
         self._npu.clear()
 
-    def _tell(self, limit: int) -> None:
-        """Once for each reason why the CPU stands in."""
+    def _warn_of_cpu(self, limit: int) -> None:
+        """Warns that the CPU takes over, once for each reason."""
         label, failure = self._npu.profile.label, self.ladder.progress.failure
         if failure or self.ladder.is_pending:
             reason = failure or f"The larger windows of the {label} are still compiling."
-            if reason != self._told:
+            if reason != self._warned:
                 log.warning(
                     "%s. Past %s tokens, the CPU takes over.", reason.rstrip("."), f"{limit:,}"
                 )
-            self._told = reason
+            self._warned = reason
 
 
 class NpuFirst(_WithNpu):
@@ -106,7 +106,7 @@ class NpuFirst(_WithNpu):
         if all(each.start < limit for each in pending):
             self._cpu = self._cpu if is_pending or ladder.progress.failure else None
         elif self._cpu or ladder.progress.failure or (is_pending and self._has_room_for_cpu()):
-            self._tell(limit)
+            self._warn_of_cpu(limit)
             beyond = _all_on(self._cpu_executor())
         elif not is_pending:
             raise PipelineError("This pipeline has been closed.")
@@ -124,7 +124,7 @@ class NpuFirst(_WithNpu):
         return self._cpu
 
     def _has_room_for_cpu(self) -> bool:
-        """Beside a compile, which takes as much again."""
+        """The CPU's weights must fit beside a running compile, which needs as much memory."""
         return Memory.now().available > 2 * self._npu.graphs.geometry.weight_bytes + _SPARE_BYTES
 
 
@@ -140,7 +140,7 @@ class NpuPrefill(_WithNpu):
         prompts = [each for each in pending if len(each) >= self._least]
         limit = self.ladder.reach(sum(each.stop for each in prompts)) if prompts else 0
         if any(each.start >= limit for each in prompts):
-            self._tell(limit)
+            self._warn_of_cpu(limit)
         on_npu, on_cpu = Route(self._npu, self.executor, limit), _all_on(self.executor)
         return [on_npu if len(p) >= self._least and p.start < limit else on_cpu for p in pending]
 

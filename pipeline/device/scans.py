@@ -69,7 +69,7 @@ class _Scan:
         """From the state in the first of ``slots`` to the second. Returns the last row's result."""
         tensors = self._constants | {recurrences.STATES: ov.Tensor(table, shared_memory=True)}
         done = 0
-        while done < len(rows):  # a spare row would change the state
+        while done < len(rows):  # no padding, since a spare row would change the state
             count = max(count for count in _ROW_COUNTS if count <= len(rows) - done)
             results = self._request(count).run(tensors, slots, rows[done : done + count])
             if out is not None:
@@ -101,7 +101,7 @@ class Scans:
         self._uncommitted.clear()
         for part, span in zip(call.parts, call.spans, strict=True):
             if state := part.cache.recurrent:
-                start, chain = len(part.cache.tokens), len(part.token_ids) - len(part.replaces)
+                start, chain = len(part.cache.tokens), part.chain_length
                 lengths = sorted(n for n in state.wanted if start < n <= start + chain)
                 checkpoints: dict[int, list[np.ndarray]] = {length: [] for length in lengths}
                 self._uncommitted[part.cache] = _Uncommitted(span.start, chain, checkpoints)

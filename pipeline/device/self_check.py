@@ -122,11 +122,12 @@ def _probe(shapes: Shapes, window: int, vocabulary: int) -> list[_Passage]:
 
 
 def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) -> Iterator[_Outcome]:
-    """The CPU keeps to its own rows."""
+    """With ``own_rows``, calls have the probe's row counts. Otherwise they have the widest."""
     cache = executor.new_cache(executor.shapes.cache_slots(passage.window))
+    retro = executor.retro
     if passage.start:
         cache.load(_filled(executor.graphs, filler, passage.start), passage.start)
-        if retro := executor.retro:
+        if retro:
             token = RetroToken(np.zeros(retro.hidden_size, np.float16), _neighbours(retro, 0))
             cache.retro = [token] * passage.start
     length = passage.start + sum(len(call.tokens) for call in passage.calls)
@@ -137,7 +138,6 @@ def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) ->
         for start in range(0, len(call.tokens), rows):
             chunk = call.tokens[start : start + rows]
             wanted = range(max(len(call.tokens) - _LOGIT_ROWS - start, 0), len(chunk))
-            retro = executor.retro
             ends = retro.ends(len(cache.tokens), len(chunk)) if retro else ()
             part = Part(
                 cache, chunk, len(wanted), (), [_neighbours(retro, n) for n in ends if retro]
@@ -164,7 +164,7 @@ def _run(executor: Executor, passage: _Passage, filler: Rows, own_rows: bool) ->
 
 
 def _filled(graphs: Graphs, filler: Rows, length: int) -> Snapshot:
-    # Models park their spare attention on the first token, so it is not repeated.
+    # The first token is an attention sink, so it is not repeated.
     count = filler[0]["key"].shape[2]
     order = np.concatenate([[0], np.resize(np.arange(count > 1, count), length - 1)])
     layers = []

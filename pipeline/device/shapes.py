@@ -42,7 +42,7 @@ class Shapes:
 
     def models(self, window: int) -> list[Shape]:
         """Those with inline attention for this window. All attend over the same slots."""
-        narrow = max(self.decode_rows, self.prefill_rows[0])
+        narrow = self._narrow_rows
         slots = _aligned(window + narrow)
         return [Shape(rows, slots) for rows in self.rows if rows <= max(narrow, window // 2)]
 
@@ -54,10 +54,14 @@ class Shapes:
         """The rows that can take some of ``tokens``, in a window of up to ``limit``."""
         if not self.shares_window:
             return tuple(self.rows)
-        narrow = max(self.decode_rows, self.prefill_rows[0])
         # A wide call must be full, or it would attend over far more slots than are in use.
         fitting = (shape.rows for shape in self.models(limit) if cached <= shape.past)
-        return tuple(rows for rows in fitting if rows <= max(narrow, tokens))
+        return tuple(rows for rows in fitting if rows <= max(self._narrow_rows, tokens))
+
+    @property
+    def _narrow_rows(self) -> int:
+        """Every window has the graphs of up to this many rows."""
+        return max(self.decode_rows, self.prefill_rows[0])
 
 
 def choose_shapes(graphs: Graphs, profile: Profile, config: Config, memory: Memory) -> Shapes:
@@ -92,7 +96,7 @@ def _aligned(slots: int) -> int:
 
 
 def cheapest_rows(row_counts: tuple[int, ...], balance: float, tokens: int) -> int:
-    """The rows of the first of the cheapest calls that take ``tokens``.
+    """The rows of the first call, in the cheapest way to split ``tokens`` into calls.
 
     ``row_counts`` ascend, and a call costs ``balance`` more than its rows.
     """

@@ -78,7 +78,7 @@ class Stage:
     """One compiled model: some segments, at several row counts, with one copy of their weights."""
 
     def __init__(self, graphs: Graphs, weights: MappedFile) -> None:
-        """``weights`` are the IR's."""
+        """``weights`` is the IR's own file, to which the stored graphs refer."""
         self._graphs = graphs
         self._files = [weights]
         self.attend: Attend

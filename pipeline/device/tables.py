@@ -35,6 +35,7 @@ class Tables:
         return self._output.rows(token_ids)
 
     def likeness(self, signature: np.ndarray) -> float:
+        """The cosine between this model's signature and another."""
         ours, theirs = self.output_rows(signature_ids(self.vocabulary)).ravel(), signature.ravel()
         lengths = np.linalg.norm(ours) * np.linalg.norm(theirs.astype(np.float32))
         return float(ours @ theirs / lengths) if len(ours) == len(theirs) and lengths > 0 else 0

@@ -43,7 +43,7 @@ SIBLINGS = {
 }
 
 _SHIPPED = Path(__file__).with_name("heads")
-_DEAREST = 0.48  # a sibling's guess, as a share of the model's step
+_DEAREST = 0.48  # the most that a sibling's guess may cost, as a share of the model's step
 _SHARE_OF_MEMORY = 0.25  # of the caches' budget, for a sibling's weights
 
 
@@ -99,7 +99,7 @@ class Choice:
         head = eagle3.read(draft, len(self.executor.graphs.geometry.mixers))
         if not _fits(head.shape, self._tables):
             raise self._mismatch(name, "its hidden size or its vocabulary is another model's")
-        self._tables.input_rows(np.array([0]))  # now, if they cannot be read
+        self._tables.input_rows(np.array([0]))  # fails now if the embeddings cannot be read
         return self._head(f"the EAGLE-3 head {draft.name}", head.shape, lambda: head)
 
     def _stored_head(self) -> Predictor | None:
@@ -114,7 +114,7 @@ class Choice:
         draft = find_export(name, self.store) if name else None
         room = _SHARE_OF_MEMORY * self.executor.shapes.cache_budget
         if draft and draft.weights.stat().st_size <= room:
-            with _passing_over():
+            with _skipping_unusable():
                 if (found := self._draft_model(draft)).cost <= _DEAREST:
                     return found
         return None
@@ -164,7 +164,7 @@ def best_head(store: Store, tables: Tables) -> Path | None:
     """Of a model's heads, tuned or built in, the one that was fitted on the most text."""
     found = []
     for file in *store.root.glob(f"{HEADS}/*/{HEAD_FILE}"), *_SHIPPED.glob("*.safetensors"):
-        with _passing_over():
+        with _skipping_unusable():
             head = head_file.read(file, "signature")
             if _likeness(head, tables) >= SAME_MODEL:
                 found.append((head.tokens, file))
@@ -184,7 +184,7 @@ def _likeness(head: HeadWeights, tables: Tables) -> float:
 
 
 @contextmanager
-def _passing_over() -> Iterator[None]:
+def _skipping_unusable() -> Iterator[None]:
     try:
         yield
     except PipelineError as error:

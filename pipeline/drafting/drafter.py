@@ -22,16 +22,18 @@ log = logging.getLogger(__name__)
 # Says whether one more guess is worth its time.
 Pays = Callable[[Sequence[float], float, float], bool]
 
-_HOPELESS = 0.05
-_SURE_MATCH = 0.86  # a predictor adds too little to that
-_USUAL_RATE = 0.06
+_LEAST_CHANCE = 0.05  # a draft with a lower chance is dropped
+_SURE_MATCH = 0.86  # from this chance of a match on, the predictor is not asked
+_USUAL_RATE = 0.06  # of the moving average of the predictor's hits
 # Tokens until a predictor that has often been wrong is tried again. Each miss doubles them.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 24, 192
-_SUREST, _MOST_BIAS = 0.98, 8
-_TRUST, _BIAS_RATE = 10, 0.1  # the guesses that stated chances count as at first; the rate later
+_MOST_CHANCE, _MOST_BIAS = 0.98, 8  # caps on a guess's chance, and on the bias
+# A bias on the log-odds calibrates the predictor's chances. Its learning rate starts high, and
+# falls as 5 / (_TRUST + guesses) to _BIAS_RATE.
+_TRUST, _BIAS_RATE = 10, 0.1
 _GUESSES_TO_TIME = 15
 _MOST_UNREAD = 4  # tokens. A guess that must first read more is not timed.
-_TIMINGS_LAST = 1000  # tokens without a timed guess, since they may be from a bad moment
+_TIMINGS_EXPIRE_AFTER = 1000  # tokens without a timed guess, in case they were taken under load
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,11 @@ class Sources:
 
     @property
     def guess_seconds(self) -> float | None:
-        is_known = len(self.timings) > 2 and self.untimed < _TIMINGS_LAST
+        is_known = len(self.timings) > 2 and self.untimed < _TIMINGS_EXPIRE_AFTER
         return median_low(self.timings) if is_known else None
 
     def record(self, seconds: float) -> None:
-        if self.untimed >= _TIMINGS_LAST:
+        if self.untimed >= _TIMINGS_EXPIRE_AFTER:
             self.timings.clear()
         self.timings.append(seconds)
         self.untimed = 0
@@ -86,8 +88,8 @@ class Drafter:
         self._predictor = self._sources.predictor
         self._usual_chance = self._predictor.usual_chance if self._predictor else 0
         self._unasked, self._pause = 0, _SHORTEST_PAUSE
-        self._bias, self._judged = 0.0, 0  # what the log-odds of its stated chances have lacked
-        # Its guesses, each with the draft that the next one went on from, until they are judged.
+        self._bias, self._judged = 0.0, 0  # the bias, and the guesses it has learned from
+        # The predictor's guesses that await the true token, each with the token that was drafted.
         self._predicted: deque[tuple[Guess, int]] = deque()
 
     def append(self, token: int) -> None:
@@ -131,10 +133,10 @@ class Drafter:
             drafts += [
                 Draft(token, reach * chance, len(chain), is_alternative=rank > 0)
                 for rank, (token, chance) in enumerate(guesses)
-                if reach * chance >= _HOPELESS
+                if reach * chance >= _LEAST_CHANCE
             ]
             token, chance = guesses[0]
-            if (reach := reach * chance) < _HOPELESS:
+            if (reach := reach * chance) < _LEAST_CHANCE:
                 break
             chain.append(token)
             recent.append(token)
@@ -144,7 +146,7 @@ class Drafter:
     def _asks(
         self, drafts: list[Draft], depth: int, reach: float, match_chance: float, pays: Pays
     ) -> bool:
-        """A predictor can go on only from a draft that it has seen."""
+        """Whether to ask the predictor. It must have been asked for every earlier link too."""
         if not self._predictor or len(self._predicted) < depth or match_chance >= _SURE_MATCH:
             return False
         chances = [draft.chance for draft in drafts]
@@ -179,9 +181,9 @@ class Drafter:
             return []
         if is_usual:
             self._sources.record(time.perf_counter() - began)
-        lead, lift = min(lead, _SUREST), math.exp(self._bias)
-        chance = min(lift * lead / (lift * lead + 1 - lead), _SUREST)
-        # They share the chance that it leaves, and get less where the predictor has been poor.
+        lead, lift = min(lead, _MOST_CHANCE), math.exp(self._bias)
+        chance = min(lift * lead / (lift * lead + 1 - lead), _MOST_CHANCE)
+        # The alternatives share the remaining chance, and get less if the predictor has been poor.
         share = min(lift, 1) * (1 - chance) / (1 - lead)
         return [(token, chance), *((each, share * weight) for each, weight in alternatives)]
 

@@ -79,7 +79,7 @@ def _tensors(files: ModelFiles) -> Tensors:
             for value in map(constant_value, node.input_values()):
                 if value is not None and value.size > 1:
                     tensors[_NORMS.get(module, "frequencies")] = value.ravel().astype(np.float32)
-    # Each of its tokens is so much lower than the model's.
+    # d2t holds, for each of the head's token ids, the offset to the model's id.
     offsets = np.asarray(constant_value(model.output("d2t").get_node().input_value(0)))
     return tensors | {"token_ids": (offsets + np.arange(len(offsets))).astype(np.int32)}
 

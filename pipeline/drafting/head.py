@@ -60,7 +60,9 @@ class _Layer:
     def __init__(self, weights: HeadWeights, tables: Tables, properties: Properties) -> None:
         self.shape = shape = weights.shape
         self.token_ids = weights.tensors["token_ids"]
-        self._standards = [weights.tensors.get(f"feature_{name}") for name in ("mean", "scale")]
+        self._mean_and_scale = [
+            weights.tensors.get(f"feature_{name}") for name in ("mean", "scale")
+        ]
         self._embeddings = tables.input_rows if shape.is_eagle3 else tables.output_rows
         tensors = dict(weights.tensors)
         if not shape.is_eagle3:
@@ -95,7 +97,7 @@ class _Layer:
                 self._request.set_tensor(tensor.name, ov.Tensor(array, shared_memory=True))
             self._bound = chain.cache
         arrays[EMBEDDINGS][0, :count] = self._embeddings(np.array(token_ids))
-        mean, scale = self._standards
+        mean, scale = self._mean_and_scale
         if features is not None and mean is not None and scale is not None:
             features = (normalised(features, len(self.shape.taps)) - mean) * scale
         arrays[FEATURES][0, :count] = 0 if features is None else features
@@ -125,7 +127,7 @@ class _Chain(Chain):
 
     def first(self, token_ids: list[int], features: Sequence[np.ndarray]) -> np.ndarray:
         stop = len(token_ids) - 1
-        # Older tokens of a prompt tell too little to be worth the wait.
+        # Only the end of a prompt is read: older tokens add too little for their time.
         count = max(min(stop - self._read, len(features), self._layer.shape.window // 4), 1)
         rows = np.stack(list(islice(features, len(features) - count, None)))
         for done in range(0, count, ROWS):

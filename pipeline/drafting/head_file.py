@@ -30,7 +30,7 @@ class HeadWeights:
 
     @property
     def tokens(self) -> int:
-        """That it was fitted on."""
+        """The number of tokens that it was fitted on."""
         return self.made_with.get("tokens", 0)
 
     def check(self, name: object) -> None:
@@ -49,7 +49,7 @@ class HeadWeights:
 
 
 def quantised(name: str, rows: Callable[[np.ndarray], np.ndarray], ids: np.ndarray) -> Tensors:
-    """The matrix ``rows(ids)`` in int8, with a scale for each row. Few are ever held as f32."""
+    """The matrix ``rows(ids)`` in int8, with a scale for each row. It converts few at a time."""
     whole, scales = [], []
     for start in range(0, len(ids), _ROWS_AT_ONCE):
         part = rows(ids[start : start + _ROWS_AT_ONCE])

@@ -5,7 +5,7 @@ from bisect import bisect
 from pipeline.device.kv_cache import shared_length
 from pipeline.drafting.phrases import Guess
 
-_ORDERS = (6, 3, 2, 1)
+_ORDERS = (6, 3, 2, 1)  # the lengths of the n-grams that are indexed
 # Matches of at least this many tokens, and how often the token after one is right at first.
 _LENGTHS = (1, 2, 3, 4, 6, 10, 20)
 _PRIORS = (0.15, 0.4, 0.58, 0.7, 0.8, 0.88, 0.94)
@@ -19,7 +19,7 @@ class Matches:
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
-        self._follows: dict[tuple[int, ...], int] = {}
+        self._follows: dict[tuple[int, ...], int] = {}  # the position after each n-gram's last use
         self.current: Match | None = None
         self._hit_rates = list(_PRIORS)
 

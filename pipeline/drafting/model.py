@@ -18,8 +18,8 @@ from pipeline.store import Store
 # It reads only the end of a long text, so that its cost does not grow with the context.
 _CONTEXT = 1024
 _ROOM_FOR_DRAFTS = 1 / 16  # of its context
-# Of a large model's step: what any call to a model with many layers costs. It is on the high side,
-# so that nobody waits for one to load that would barely pay.
+# The fixed cost of a call, as a share of the large model's step. It is on the high side, so that a
+# draft model that would barely pay is not loaded.
 _OVERHEAD = 0.15
 
 
@@ -49,7 +49,7 @@ class _Chain(Chain):
     def __init__(self, executor: Executor) -> None:
         self._executor, self._context = executor, executor.shapes.max_context
         self._cache = executor.new_cache(executor.shapes.windows[-1])
-        self._skipped = 0  # tokens after the first, which a model keeps attending to
+        self._skipped = 0  # tokens left out after the first, which stays as an attention sink
 
     def first(self, token_ids: list[int], features: Sequence[np.ndarray]) -> np.ndarray:
         if len(token_ids) - self._skipped > self._context * (1 - _ROOM_FOR_DRAFTS):

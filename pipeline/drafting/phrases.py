@@ -17,7 +17,7 @@ Guess = tuple[int, float]  # a token, and its chance if all the guesses before i
 
 _TEXT = Path(__file__).with_name("phrases.txt.gz")
 _BITS = 20  # for each token of a key; three fit a 64-bit integer
-# For contexts of 1, 2 and 3 tokens. Added to their counts, because one sighting proves little.
+# Smoothing for contexts of 1, 2 and 3 tokens: added to their counts, so rare ones get low chances.
 _DOUBT = (8.0, 3.5, 2.0)
 
 

@@ -1,1 +1,1 @@
-"""The generation loop: schedule, run, sample, commit."""
+"""The generation loop: admit, schedule, run, sample, commit."""

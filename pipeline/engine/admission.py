@@ -1,4 +1,4 @@
-"""Which sequences hold a cache, and which wait for memory or for a beginning that they share."""
+"""Which sequences hold a cache, and which wait for memory or for a shared prefix."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,25 +9,25 @@ from pipeline.engine.cache_pool import CachePool
 from pipeline.engine.prompt_scores import RecentScores
 from pipeline.engine.sequence import Sequence
 
-_WORTH_WAITING = 8  # tokens that another sequence is about to compute
+_WORTH_WAITING = 8  # the fewest prefix tokens for which a sequence waits for another's prefill
 
 
 class Admission:
-    """A sequence that is set aside loses only its cache, which it computes again."""
+    """A sequence that is set aside (preempted) loses only its cache, and recomputes it later."""
 
     def __init__(self, caches: CachePool, rope_step: Callable[[int], int]) -> None:
         self._caches, self._rope_step = caches, rope_step
         self._arriving: deque[Sequence] = deque()
-        self._sequences: dict[Sequence, None] = {}  # the one that was served longest ago first
+        self._sequences: dict[Sequence, None] = {}  # an ordered set, least recently served first
         self._arrivals = count()
         self._scores = RecentScores()
 
     def add(self, sequence: Sequence) -> None:
-        """For any thread."""
+        """Queues a sequence. Any thread may call this."""
         self._arriving.append(sequence)
 
     def ready(self) -> list[Sequence]:
-        """Those that are wanted, and have a cache with room for their next call."""
+        """Admits new sequences. Returns the wanted ones that have a cache for their next call."""
         while self._arriving:
             sequence = self._arriving.popleft()
             sequence.arrival, self._sequences[sequence] = next(self._arrivals), None
@@ -68,7 +68,7 @@ class Admission:
         self._sequences[sequence] = self._sequences.pop(sequence)
 
     def sweep(self) -> None:
-        """Takes back the caches of those that have finished."""
+        """Releases the caches of finished sequences, and trims the pool if none waits for one."""
         self._release_finished()
         if all(each.cache for each in self.wanted()):
             self._caches.trim()
@@ -90,6 +90,7 @@ class Admission:
             sequence.fail(error)
 
     def _follows_another(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        """Whether it should wait for a prefix that another sequence is still computing."""
         tokens, rope_step = sequence.token_ids[:-1], self._rope_step(len(sequence.token_ids))
         leaders = [o for o in others if o.cache and o.prefills and o.cache.rope_step == rope_step]
         shares = [(shared_length(tokens, other.token_ids), other) for other in leaders]

@@ -1,4 +1,4 @@
-"""Owns every KV cache: those of running sequences, idle ones, and the states that are kept."""
+"""Owns every KV cache: those of running sequences, idle ones, and the prefix cache's snapshots."""
 
 from functools import cache as memoised
 
@@ -8,8 +8,9 @@ from pipeline.device.routing import Router
 from pipeline.engine.copies import record_copy
 from pipeline.engine.prefix_cache import PrefixCache
 
-_COPIES_FOR_A_TOKEN = 32  # about as many tokens' rows are copied in the time that one is computed
-_MOST_IDLE = 16  # while others run. A new cache needs fresh pages, and a copy of any shared rows.
+_COPIES_FOR_A_TOKEN = 32  # computing one token takes about as long as copying this many
+# Idle caches kept while sequences run. Reusing one saves page faults, and a copy of its prefix.
+_MOST_IDLE = 16
 
 
 class CachePool:
@@ -36,11 +37,14 @@ class CachePool:
         return self._latest
 
     def reusable(self, tokens: list[int]) -> int:
-        """How many rows ``acquire`` could find."""
+        """The length of the longest cached prefix that ``acquire`` could reuse."""
         return self._best(tokens, len(tokens) - 1)[1]
 
     def reserve(self, slots: int, cache: KVCache | None = None) -> bool:
-        """Whether ``cache``, or one more, may hold so many. The only busy one always may."""
+        """Whether ``cache``, or a new one, may grow to ``slots`` within the budget.
+
+        It always may if no other cache is busy.
+        """
         window = self._shapes.window_for(slots)
         if cache is not None and window <= cache.widest_window:
             return True
@@ -56,12 +60,12 @@ class CachePool:
         """A cache for a sequence, with the rows of up to ``most`` of its leading tokens."""
         wanted, rope_step = tokens[:most], self._rope_step(len(tokens))
         source, found = self._best(tokens, most)
-        # Where this sequence parts from another, a third may well do so too.
+        # Recurrent state gets a checkpoint where this prompt diverges: others may do so there too.
         recurrent = (each for each in self._states if each.checkpoints is not None)
         parting = max((shared_length(wanted, each.tokens) for each in recurrent), default=0)
         cache = max(self._idle, key=lambda idle: idle.reusable(wanted, rope_step), default=None)
         if cache is None:
-            # A cache that is a window grows as it fills.
+            # With inline attention, a cache starts at the smallest window and grows by copying.
             slots = 1 if self._shapes.shares_window else len(tokens)
             cache, count = self._new(slots, self._executor), 0
         else:
@@ -141,12 +145,13 @@ class CachePool:
         return self._bytes_for(cache.widest_window)
 
     def _best(self, tokens: list[int], most: int) -> tuple[State | None, int]:
+        """The state with the longest reusable prefix of ``tokens[:most]``, and that length."""
         wanted, rope_step = tokens[:most], self._rope_step(len(tokens))
         found = [(state, state.reusable(wanted, rope_step)) for state in self._states]
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def _new(self, slots: int, owner: Executor) -> KVCache:
-        """Only the first has room for the whole context: Windows charges for unused pages too."""
+        """Beside busy caches it gets less than the whole context: Windows commits unused pages."""
         shapes = owner.shapes
         if not shapes.shares_window:
             slots = min(2 * slots, shapes.max_context) if self._busy else shapes.max_context
@@ -160,6 +165,7 @@ class CachePool:
         slots: int = 0,
         owner: Executor | None = None,
     ) -> KVCache:
+        """Loads ``count`` tokens of ``source`` into ``cache``, or into a new one that fits."""
         owner = owner or self._owner_for(count)
         window = owner.shapes.window_for(slots or count)
         if not owner.takes(cache, window):

@@ -1,4 +1,4 @@
-"""What a call takes: as it has been timed, or else as its device's profile suggests."""
+"""Estimates a call's time, from measurements or else from the device's profile."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,21 +13,21 @@ _BLOCK_COST = 0.6  # of one query over one block, in rows of the layers
 
 
 class Costs:
-    """Keeps the best time of each kind of call, which compiling and other programs leave alone."""
+    """Keeps the best time of each kind of call, since compiling and other load only add time."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         self._layers = _Timings(shapes.balance)  # by rows
-        # By the magnitude of the cache's length and then by queries, for one block.
+        # The time per block: by the bit length of the number of blocks, and then by queries.
         self._attention: dict[int, _Timings] = defaultdict(lambda: _Timings(_ATTENTION_BALANCE))
 
     @property
     def are_timed(self) -> bool:
-        """Until then they are in rows, not in seconds."""
+        """Whether costs are in seconds. Until enough calls are timed, their unit is one row."""
         return self._layers.unit < inf
 
     def record(self, rows: int, seconds: float, parts: Sequence[tuple[int, int, float]]) -> None:
-        """Each part has the tokens before it, its own, and the time of its attention."""
+        """``parts`` has each sequence's cached tokens, new tokens and seconds in attention."""
         self._layers.add(rows, seconds - sum(spent for *_, spent in parts))
         for start, count, spent in parts:
             self._attention[_blocks(start).bit_length()].add(count, spent / _blocks(start))
@@ -46,7 +46,7 @@ class Costs:
 
 
 class _Timings:
-    """Of calls that take about ``balance`` units more than they have rows."""
+    """Best times by row count. An untimed count is estimated as ``unit * (balance + rows)``."""
 
     def __init__(self, balance: float) -> None:
         self._balance = balance
@@ -57,7 +57,7 @@ class _Timings:
 
     def add(self, rows: int, seconds: float) -> None:
         self._last_calls[rows] = self._calls = self._calls + 1
-        if self._calls % _FORGET_AFTER == 0:  # a size may be unused only for a bad first timing
+        if self._calls % _FORGET_AFTER == 0:  # retry sizes that bad timings may have ruled out
             recent = self._calls - _FORGET_AFTER
             self._timed = {n: t for n, t in self._timed.items() if self._last_calls[n] > recent}
         calls, best = self._timed.get(rows, (0, inf))

@@ -25,7 +25,7 @@ from pipeline.errors import NumericalError
 from pipeline.graph.retro import MOST_SEQUENCES
 from pipeline.retrieval.passages import Retriever
 
-_LIKELY = 0.15
+_LIKELY = 0.15  # a draft with at least this chance gets its logits before it has been accepted
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class _Share:
     prefills: bool
     part: Part
     first_row: int
-    samples: bool  # its last known token is the sequence's last
+    samples: bool  # the part reaches the sequence's last token, so the next one is picked
     drafts: dict[int, Draft]  # by row. They end the part: first the chain, then the alternatives.
     kept: list[int] = field(default_factory=list)  # the rows of those that were right
 
@@ -51,21 +51,23 @@ class _Share:
         return self.kept[-1] if self.kept else self.first_row + self.known - 1
 
     def likely_rows(self, least: float) -> list[int]:
-        """That row, and those that will probably be read too."""
+        """``row``, and those of the drafts whose chance from here on is at least ``least``."""
         least *= self.drafts[self.row].chance if self.kept else 1
         return [self.row, *(row for row, draft in self._open() if draft.chance >= least)]
 
     def sample(self, logits: np.ndarray) -> bool:
-        """Whether another row is of use: its draft is the token that was picked without it."""
+        """Picks a token. Returns whether it matched a draft, whose row gives the next logits."""
         try:
             tokens = self.sequence.sample(logits)
         except Exception as error:
             self.sequence.fail(error)
             return False
+        if self.sequence.has_ended:
+            return False
         depth = len(self.kept)
         right = [row for row, d in self._open() if (d.depth, [d.token]) == (depth, tokens)]
-        self.kept += [] if self.sequence.has_ended else right
-        return len(self.kept) > depth
+        self.kept += right
+        return bool(right)
 
     def _open(self) -> list[tuple[int, Draft]]:
         """The drafts that may yet be kept."""
@@ -90,11 +92,11 @@ class Engine:
         self.caches = CachePool(router, spare_cache_bytes)
         self._admission = Admission(self.caches, self.executor.graphs.geometry.rope_step)
         self.add = self._admission.add
-        # The clock may choose between graphs only where the choice cannot change a reply.
+        # Timings may choose the row count only if every row count gives the same bits.
         self._follows_timings = self.executor.profile.batch_invariant
         self._schedulers: WeakKeyDictionary[Executor, Scheduler] = WeakKeyDictionary()
         self.sources = sources
-        self._last_drafter: Drafter | None = None  # it has read the chat so far
+        self._last_drafter: Drafter | None = None  # reused, as it has indexed the chat so far
 
     def step(self) -> None:
         """One call to the model. A failure ends only the sequences that it belongs to."""
@@ -154,7 +156,7 @@ class Engine:
         return logits
 
     def prepare(self, length: int, wanted: Callable[[], bool]) -> None:
-        """While ``wanted()``, loads for a turn after ``length`` tokens, or the cached ones."""
+        """While ``wanted()``, loads the models for a turn after ``length`` or the cached tokens."""
         start = length or len(self.caches.latest.tokens)
         self.router.load(wanted, start)
         if sources := self.sources:
@@ -187,13 +189,13 @@ class Engine:
         return self._schedulers[executor]
 
     def _run(self, shares: list[_Share], rows: int) -> bool:
-        """Whether it has worked."""
+        """Makes the call and records its time. Returns False if it failed."""
         sequences, executor = [share.sequence for share in shares], shares[0].executor
         began = time.perf_counter()
         try:
             executor.run(Call([s.part for s in shares], rows, len(sequences[0].token_ids)))
         except Exception as error:
-            _blame(sequences, error)
+            _fail_or_retry_alone(sequences, error)
             return False
         if self._follows_timings:
             timed = zip(shares, executor.attention_seconds, strict=True)
@@ -202,13 +204,13 @@ class Engine:
         return True
 
     def _batch(self, ready: list[Sequence]) -> tuple[list[Sequence], Route | None]:
-        """Those that can share a call with the one that has waited longest, and its device."""
+        """The sequences that can share a call with the one served longest ago, and its route."""
         if alone := next((sequence for sequence in ready if sequence.runs_alone), None):
             alone.runs_alone, ready = False, [alone]
         try:
             routes = self.router.routes([range(s.num_computed, len(s.token_ids)) for s in ready])
         except Exception as error:  # the CPU cannot take over
-            _blame(ready, error)
+            _fail_or_retry_alone(ready, error)
             return [], None
         routed = [(sequence, own) for sequence, own in zip(ready, routes, strict=True) if own]
         if not routed:
@@ -221,14 +223,15 @@ class Engine:
             if fits and own.executor is route.executor:
                 batch.append(sequence)
                 free -= len(cache.tokens) if route.executor.shapes.shares_window else 0
-        is_limited = route.executor.graphs.geometry.retro is not None
-        return batch[:MOST_SEQUENCES] if is_limited else batch, route
+        if route.executor.graphs.geometry.retro is not None:  # inline cross-attention
+            del batch[MOST_SEQUENCES:]
+        return batch, route
 
     def _schedule(self, batch: list[Sequence], route: Route) -> tuple[list[_Share], int]:
         try:
             return self._shares(batch, route)
-        except Exception as error:  # of a grammar, or for want of memory
-            _blame(batch, error)
+        except Exception as error:  # from a grammar, or out of memory
+            _fail_or_retry_alone(batch, error)
             return [], 0
 
     def _shares(self, batch: list[Sequence], route: Route) -> tuple[list[_Share], int]:
@@ -291,7 +294,7 @@ class Engine:
             return [Draft(token, 1.0, depth) for depth, token in enumerate(forced[:room])]
         if not scheduler.has_spare_rows(len(batch)):
             return []
-        if self.executor.taps and not sequence.features:  # the NPU has read the prompt
+        if self.executor.taps and not sequence.features:  # an NPU prefill gives no features
             return []
         if sequence.drafter is None:  # only now, so that the first token does not wait
             sequence.drafter, self._last_drafter = self._last_drafter or Drafter(sources), None
@@ -326,7 +329,7 @@ class Engine:
     def _sample(self, shares: list[_Share]) -> None:
         while shares:
             executor = shares[0].executor
-            # The head's spare rows cost little, and another call costs much.
+            # Spare rows of the output head cost far less than a second call, so fill them.
             least = _LIKELY if len(shares) < executor.shapes.head_rows[-1] else inf
             wanted = [(share, row) for share in shares for row in share.likely_rows(least)]
             going_on = list(shares)
@@ -360,8 +363,8 @@ class Engine:
             self._last_drafter, sequence.drafter = sequence.drafter, None
 
 
-def _blame(sequences: list[Sequence], error: Exception) -> None:
-    """Several are each tried alone, to find whose failure it is."""
+def _fail_or_retry_alone(sequences: list[Sequence], error: Exception) -> None:
+    """Fails a lone sequence. Several are each retried alone, to find which caused the error."""
     for sequence in sequences:
         sequence.runs_alone = True
     if len(sequences) == 1:

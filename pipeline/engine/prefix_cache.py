@@ -1,9 +1,9 @@
-"""States of other recent conversations, so that a side request does not cost a chat its own."""
+"""Snapshots of recent conversations, so that a chat's cache survives an unrelated request."""
 
 from pipeline.device.kv_cache import KVCache, Snapshot, State
 
 _FEW_TOKENS = 16  # so few are as quick to compute again
-# A state is copied whole, so more than this must be its own: an eighth, or else this many tokens.
+# A snapshot is a whole copy, so it must save an eighth of its tokens, or at least this many.
 _MANY_TOKENS = 128
 _MOST_STATES = 64  # every request is compared with each
 
@@ -42,7 +42,7 @@ def _shared(state: State, other: State) -> int:
 
 
 def _is_worth_keeping(state: State, surviving: int) -> bool:
-    """Not if its conversation has gone on without that reply, as when thinking is left out."""
+    """Whether enough would be lost. A reply alone does not count: the chat has moved past it."""
     lost = len(state.tokens) - surviving
     if surviving >= max(state.prompt_length - _FEW_TOKENS, _FEW_TOKENS):
         return False

@@ -1,4 +1,4 @@
-"""The log-probabilities of recent prompts. Without them, a cached beginning must be run again."""
+"""The log-probabilities of recent prompts. Without them, a cached prefix must be run again."""
 
 from dataclasses import dataclass, field, replace
 
@@ -28,13 +28,13 @@ class PromptScores:
 
 
 class RecentScores:
-    """Also holds those that are still being computed."""
+    """The scores of recent prompts, including those that are still being computed."""
 
     def __init__(self) -> None:
         self._recent: list[PromptScores] = []  # least recently used first
 
     def fill(self, scores: PromptScores, rope_step: int) -> None:
-        """Gives ``scores`` what is known of its beginning, and keeps it for others."""
+        """Gives ``scores`` the entries that are known for its prefix, and keeps it for others."""
         if scores in self._recent:
             self._recent.remove(scores)
         if not scores.entries:

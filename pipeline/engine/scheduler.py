@@ -11,7 +11,7 @@ from pipeline.engine.costs import Costs
 _LONGEST_DRAFT = 31
 # Beside a prompt a spare row is not free: its sequence then needs a slower attention kernel.
 _LEAST_CHANCE_BESIDE_A_PROMPT = 0.5
-_SURE, _UNSURE = 0.85, 0.15  # the chances of the two kinds of guess that a predictor makes
+_SURE, _UNSURE = 0.85, 0.15  # a predictor's guesses are modelled as a mix of these two chances
 # Beside a guess with the chance p, an alternative is right with about this times p * (1 - p).
 _ALTERNATIVE_SHARE = 0.6
 _LOOK_AHEAD = 5  # guesses
@@ -27,7 +27,7 @@ class Demand:
     decodes: bool = False
     chances: Sequence[float] = ()  # that each draft after them is kept, the likeliest first
     arrival: int = 0
-    needed: float = inf  # the tokens until a shorter prompt that waits for this one is done
+    needed: float = inf  # the tokens left of a shorter prompt that waits for this one's prefix
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Scheduler:
         shapes = self._shapes
         limit, cached = limit or shapes.windows[-1], sum(demand.start for demand in demands)
         self._steps += 1
-        drafts = sorted(
+        drafts = sorted(  # (-chance, demand), so the likeliest comes first
             (-chance, index) for index, demand in enumerate(demands) for chance in demand.chances
         )
         decoding = [index for index, demand in enumerate(demands) if demand.decodes]
@@ -70,7 +70,7 @@ class Scheduler:
         )
         known = [min(demand.known, limit - demand.start) for demand in demands]
         prompt_tokens = sum(known[index] for index in prompts)
-        forced = [index for chance, index in drafts if chance == -1]
+        forced = [index for chance, index in drafts if chance == -1]  # certain, by a grammar
         tokens = len(decoding) + len(forced) + prompt_tokens
         rows = cheapest_rows(shapes.prompt_rows(cached, tokens, limit), shapes.balance, tokens)
 
@@ -119,7 +119,7 @@ class Scheduler:
         rate = max(tokens / time for tokens, time in steps([], 1, _LOOK_AHEAD))
 
         def gain(chances: Sequence[float], reach: float, most: int = _LOOK_AHEAD - 1) -> float:
-            """The tokens of the best step, less those that its time would give in other steps."""
+            """The best step's expected tokens, less those that its time would give at ``rate``."""
             return max(tokens - rate * time for tokens, time in steps(chances, reach, most))
 
         # A guess also shows whether it is worth a row, so it pays even if few are sure.

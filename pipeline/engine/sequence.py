@@ -54,7 +54,7 @@ class Sequence:
             self.prompt_scores = PromptScores(request.prompt_ids, options.prompt_logprobs)
         self._prefill = range(0)  # the positions that the current prefill computes
         self._cached_tokens = 0
-        self._seconds = [0.0]  # until each step that gave tokens; the last is still running
+        self._seconds = [0.0]  # the wait for each step that gave tokens; the last still grows
         self._new_pieces: list[Piece] = []
         self._closed = False
 
@@ -63,8 +63,8 @@ class Sequence:
         self.drafter: Drafter | None = None
         # What a draft head reads of the model, for the last of the cached tokens.
         self.features: deque[np.ndarray] = deque(maxlen=_FEATURE_ROWS)
-        self.urgency = 0  # its length, or that of a shorter one that waits for it
-        self.follows = False  # it waits for rows that another is computing
+        self.urgency = 0  # its length, or that of a shorter one that waits for its prefix
+        self.follows = False  # it waits for a prefix that another sequence is computing
         self.runs_alone = False  # in its next call, because one that it shared has failed
 
         self.waits_for_reader = False
@@ -72,7 +72,8 @@ class Sequence:
         self.unread: deque[Piece] = deque()
         self.reply: Reply | None = None
         self.error: BaseException | None = None
-        if self._skips_forced and len(self.forced()) < self.tokens_allowed:  # or nothing is cached
+        # If forced tokens filled the reply, the model would never run and cache the prompt.
+        if self._skips_forced and len(self.forced()) < self.tokens_allowed:
             self._take_forced()
 
     @property
@@ -163,10 +164,8 @@ class Sequence:
 
     def unscored(self, count: int) -> range:
         """Of the next ``count`` tokens to compute, those whose logits score the prompt."""
-        wanted, start = (
-            self.prompt_scores.wanted if self.prompt_scores else range(0),
-            self.num_computed,
-        )
+        wanted = self.prompt_scores.wanted if self.prompt_scores else range(0)
+        start = self.num_computed
         return range(max(wanted.start - start, 0), min(wanted.stop - start, count))
 
     def score(self, logits: np.ndarray) -> None:
@@ -183,14 +182,15 @@ class Sequence:
         self.unread += self._new_pieces
         self._new_pieces = []
         if self.has_ended:
-            self.unread += [piece for piece in [self._request.writer.finish()] if piece != Piece()]
+            if (held_back := self._request.writer.finish()) != Piece():
+                self.unread.append(held_back)
             self.reply = self._finished_reply()
         else:
             self._seconds.append(0.0)
         self.tell()
 
     def _take_forced(self) -> None:
-        """They go through the model later, as a prompt does, or at the reply's end not at all."""
+        """Appends the tokens that a grammar forces. The model reads them later, like a prompt."""
         while self._skips_forced and not self.has_ended and self.forced():
             self._append(self._request.sampler.pick_forced(), None)
 
@@ -230,7 +230,7 @@ class Sequence:
         )
 
     def _passages(self) -> tuple[Passage, ...]:
-        """Of the prompt's last whole chunk, and of every later one."""
+        """The passages retrieved for the prompt's last whole chunk, and for every later one."""
         if not (self._retriever and self.cache):
             return ()
         tokens, length = self.cache.retro, len(self._request.prompt_ids)

@@ -94,7 +94,7 @@ class Embedder:
         return found
 
     def embed_ids(self, texts: list[list[int]]) -> np.ndarray:
-        """For what ``encode`` gave."""
+        """Like ``embed``, for the token ids that ``encode`` gave."""
         if not all(0 < len(ids) <= self.max_tokens for ids in texts):
             raise InvalidInput(f"Each text must have from 1 to {self.max_tokens:,} tokens.")
         vectors = np.full((len(texts), self.size), np.nan, np.float32)
@@ -133,7 +133,7 @@ class Embedder:
         return np.concatenate([_POOLINGS[mode](states) for mode in self._files.pooling])
 
     def _open(self, config: Config) -> str:
-        """Returns the device."""
+        """Sets the encoder up on the NPU or the CPU, and returns that device's label."""
         own = config.properties or {}
         npu = None if config.device == "CPU" else find_npu_profile(own)
         if npu is None and config.device not in ("auto", "CPU"):
@@ -151,7 +151,7 @@ class Embedder:
         )
 
     def _check(self, profile: Profile, properties: Properties, fault: type[PipelineError]) -> str:
-        """Once, that packed texts come out on this device as each does alone in the original."""
+        """Opens the encoder, and checks once that packed texts match the original graph's."""
         files, store = self._files, self._store
         self._encoder = Encoder(files, profile.device, properties)
 
@@ -168,10 +168,8 @@ class Embedder:
         key = [graph, code, files.pooling, files.max_tokens, ov.get_version()]
         key += [profile.label, profile.target, repr(properties)]
         label = f"{files.name}: {profile.label}, self-check"
-        if (
-            not (found := float(store.remember("verdicts", key, cosine, label=label)))
-            >= _LEAST_COSINE
-        ):
+        found = float(store.remember("verdicts", key, cosine, label=label))
+        if not found >= _LEAST_COSINE:  # a NaN fails too
             raise fault(
                 f"{files.name} does not run correctly at fixed shapes on the {profile.label}: its "
                 f"vectors have a cosine of {found:.4f} with the original's."

@@ -53,7 +53,7 @@ class Passages:
         return np.asarray(self._index.get(passage, "f32"))
 
     def nearest(self, vector: np.ndarray, excluded: Container[int] = ()) -> Neighbours:
-        """From any document but the ``excluded``."""
+        """The passages nearest to ``vector``, from any document but the ``excluded``."""
         assert self._index is not None
         wanted = count = self._shape.neighbours
         while True:
@@ -75,7 +75,7 @@ class Passages:
 
 
 class Retriever:
-    """For one model, whose tokens the chunks are."""
+    """Finds a chunk's neighbours. ``tokenizer`` is the one that the passages were encoded with."""
 
     def __init__(self, passages: Passages, embedder: Embedder, tokenizer: Tokenizer) -> None:
         self.passages, self._embedder, self._tokenizer = passages, embedder, tokenizer
@@ -88,7 +88,7 @@ class Retriever:
         self.excluded: Container[int] = ()  # documents
 
     def find(self, chunk: Sequence[int]) -> Neighbours:
-        """Alone in its call, so that a chunk always has the same neighbours."""
+        """Embeds the chunk alone, so that its neighbours never depend on a batch."""
         (vector,) = self._embedder.embed([self._tokenizer.decode(chunk)], truncate=True)
         return self.passages.nearest(vector, self.excluded)
 

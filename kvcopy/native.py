@@ -14,7 +14,7 @@ except ImportError:  # installed without a compiler
 Backend = Literal["native", "copy_to"]
 
 MAX_THREADS = 8  # enough to saturate a desktop's memory
-BYTES_PER_THREAD = 2 << 20  # less is copied sooner than a thread starts
+BYTES_PER_THREAD = 2 << 20  # copying less takes less time than starting a thread
 STREAM_BYTES = 8 << 20  # from here on, the destination would not stay in the CPU's cache
 
 
@@ -27,6 +27,7 @@ def backend() -> Backend:
 
 
 def takes(pair: Pair) -> bool:
+    """Whether the kernel can copy this pair: it has a fixed limit on the number of axes."""
     return len(_axes(pair)) <= lib.KV_MAX_RANK
 
 

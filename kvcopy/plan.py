@@ -35,7 +35,7 @@ class Plan:
             "native" if use_kernel and native.takes(pair) else "copy_to" for pair in self._pairs
         )
         self.path: Backend = "native" if use_kernel and "copy_to" not in self.paths else "copy_to"
-        self._kernel, self._leftovers = self._divide(self._pairs)
+        self._kernel, self._fallbacks = self._split_by_path(self._pairs)
 
     def run(self, src_start: int = 0, dst_start: int = 0, count: int | None = None) -> Backend:
         """Copy ``count`` tokens in every pair (default: the rest of the shortest source)."""
@@ -52,24 +52,24 @@ class Plan:
             raise _out_of_bounds("destination", dst_start, count, self._dst_tokens)
         self._lease.check()
 
-        kernel, leftovers = self._kernel, self._leftovers
+        kernel, fallbacks = self._kernel, self._fallbacks
         if self._overlapping:  # read every source before writing anything
             staged = [
                 (replace(source, array=source.select(src_start, count).copy(), tensor=None), target)
                 for source, target in self._pairs
             ]
-            kernel, leftovers = self._divide(staged)
+            kernel, fallbacks = self._split_by_path(staged)
             src_start = 0
         if kernel is not None:
             kernel.run(src_start, dst_start, count)
-        for source, target in leftovers:
+        for source, target in fallbacks:
             fallback.copy(source, target, src_start, dst_start, count)
         return self.path
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Plan holds addresses, so it cannot be copied or pickled.")
 
-    def _divide(self, pairs: list[Pair]) -> tuple[native.Kernel | None, list[Pair]]:
+    def _split_by_path(self, pairs: list[Pair]) -> tuple[native.Kernel | None, list[Pair]]:
         by_path: dict[Backend, list[Pair]] = {"native": [], "copy_to": []}
         for pair, path in zip(pairs, self.paths, strict=True):
             by_path[path].append(pair)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-# It gets its argument, and the descriptor to which it writes what the parent reads.
+# A child's entry point. It gets its argument, and the descriptor of a pipe to the parent.
 ChildMain = Callable[[str, int], None]
 
 _NICENESS = 10
@@ -64,7 +64,7 @@ def run_as_child(main: ChildMain) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """A parent that is killed cannot stop us, and nobody would use the result."""
+    """Ends this process when the parent dies, since a killed parent cannot end it."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:

@@ -11,7 +11,7 @@ from pipeline.errors import InvalidInput
 
 CacheType = Literal["fp16", "int8"]
 Properties = Mapping[str, Any]
-SelfCheck = bool | Literal["again"]  # "again": whatever was found before
+SelfCheck = bool | Literal["again"]  # "again": even if an earlier result is cached
 Draft = str | Path | Literal[False] | None  # False: neither a draft model nor a head
 
 CACHE_TYPES = get_args(CacheType)
@@ -71,7 +71,7 @@ class Config:
                 raise InvalidInput(
                     f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
                 )
-            object.__setattr__(self, name, int(value))  # numpy's cannot be part of a cache key
+            object.__setattr__(self, name, int(value))  # a cache key cannot hold a numpy integer
         if not (self.draft is None or self.draft is False):
             if not isinstance(self.draft, str | Path) or self.draft == "":
                 raise InvalidInput(

@@ -1,8 +1,8 @@
 """The process's one OpenVINO ``Core``.
 
 On Linux, each ``Core`` that loads the CPU plugin gives its thread a new stack for signal handlers,
-and puts the earlier one back when it goes. If two go in the wrong order, that one has been freed,
-and the next signal ends the program.
+and restores the previous stack when it is destroyed. If two are destroyed out of order, a freed
+stack is restored, and the next signal crashes the program.
 """
 
 import openvino as ov

@@ -79,7 +79,11 @@ class Cancelled(PipelineError):
 
 
 def _install_command(extra: str) -> str:
-    """It names the extra's packages, since an index may have a stranger's package of our name."""
+    """The shell command that installs an extra.
+
+    It names the extra's packages and not this one, because a package index may hold someone else's
+    package under our name.
+    """
     from importlib.metadata import PackageNotFoundError, requires
 
     wanted = f'".[{extra}]"'  # for a clone that was never installed

@@ -74,7 +74,7 @@ class Reply:
     logprobs: tuple[TokenLogprobs, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # from the prompt's second token on
     reasoning_tokens: int = 0
-    passages: tuple[Passage, ...] = ()  # those that were attended to while it was written
+    passages: tuple[Passage, ...] = ()  # those that the model attended to during this reply
 
     @property
     def tokens_per_step(self) -> float:

@@ -40,7 +40,9 @@ class AttentionBuilder:
         if mixer.writes:
             key = _by_head(inputs[1], layer.kv_heads, layer.key_size)
             value = _by_head(inputs[2], layer.kv_heads, layer.value_size)
-        else:  # they are not read, and the real ones would have to pass through the layers between
+        else:
+            # Unread placeholders. The real ones would have to be carried here from the earlier
+            # layer whose cache this one shares.
             key, value = (
                 ops.slice(query, [0, 0], [layer.kv_heads, size], [1, 1], [1, 3])
                 for size in (layer.key_size, layer.value_size)
@@ -62,7 +64,7 @@ class AttentionBuilder:
         transposed, mask = self._form.transposed_values, self._mask(layer)
         if self._form.groups_as_rows:
             return _by_row(_attend_in_groups(layer, query, keys, values, mask, transposed)), results
-        # The NPU's plugin knows attention by exactly these operations, with none between them.
+        # The NPU's plugin matches attention by exactly these operations, with none between them.
         keys = _for_each_head(layer, keys, -1, layer.key_size)
         size = layer.value_size
         values = _for_each_head(layer, values, *((size, -1) if transposed else (-1, size)))
@@ -71,7 +73,7 @@ class AttentionBuilder:
         return _by_row(ops.matmul(weights, values, False, transposed)), results
 
     def _extend_window(self, index: int, layer: Layer, new_rows: list[ov.Node]) -> list[ov.Node]:
-        """Returns the outputs that hold the new rows."""
+        """Appends the new rows to the cached ones. Returns the outputs for the host to commit."""
         tensors = cache_tensors(index, layer, self._form, self._kv)
         new = list(map(_laid_out, tensors, new_rows, strict=True))
         past = [ops.convert(parameter(t.name, t.shape(-1), t.dtype), "f32") for t in tensors]
@@ -96,6 +98,7 @@ def capped(scores: ov.Node, cap: float | None) -> ov.Node:
 
 
 def _for_each_head(layer: Layer, cached: ov.Node, *matrix: int) -> ov.Node:
+    """Repeats each KV head for the query heads of its group: ``[1, heads, *matrix]``."""
     if (group := layer.heads // layer.kv_heads) == 1:
         return cached
     repeats = np.array([1, 1, group, 1, 1])
@@ -106,6 +109,7 @@ def _for_each_head(layer: Layer, cached: ov.Node, *matrix: int) -> ov.Node:
 def _attend_in_groups(
     layer: Layer, query: ov.Node, keys: ov.Node, values: ov.Node, mask: ov.Node, transposed: bool
 ) -> ov.Node:
+    """Grouped-query attention with a group's heads as extra rows, so the cache is not copied."""
     query = reshape(query, 1, layer.kv_heads, -1, layer.key_size)
     scores = capped(ops.matmul(query, keys, False, True), layer.soft_cap)
     # One mask serves every head. A 0 keeps the number of slots.

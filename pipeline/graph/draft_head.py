@@ -23,7 +23,7 @@ from pipeline.ir.weights import decompressed
 EMBEDDINGS, FEATURES, EARLIER, LAST = "embeddings", "features", "earlier", "last"
 MATRICES = ("mix", "embed", "query", "key", "value", "attended", "gate", "up", "down", "output")
 NORMS = ("embedding_norm", "hidden_norm", "mlp_norm", "final_norm")
-ROWS = 4  # a step seldom keeps more tokens, and so few cost about what one does
+ROWS = 4  # of a call. A step seldom accepts more tokens, and 4 rows cost about as much as 1.
 FORM = GraphForm(
     call_out=False,
     transposed_values=True,
@@ -48,8 +48,9 @@ class HeadShape:
     head_size: int
     window: int
     epsilon: float
-    # Ours read the model's output rows as their embeddings and as their own output rows. They
-    # standardise the features, and add the embedding to them, which is learned from less text.
+    # False for a head from ``static-llm tune``. That uses the model's output layer as both its
+    # embeddings and its own output layer, standardises the features, and adds the embedding to
+    # them, so that it needs less training text.
     is_eagle3: bool = False
 
     def __post_init__(self) -> None:
@@ -68,7 +69,7 @@ class HeadShape:
 
 
 def tensor_shapes(shape: HeadShape, tensors: Tensors) -> dict[str, tuple[int, ...]]:
-    """What a head must hold, given the widths that ``tensors`` have chosen."""
+    """The expected shape of each tensor, for the MLP width and vocabulary that ``tensors`` have."""
     size, inner, tokens = shape.hidden_size, len(tensors["up"]), len(tensors["token_ids"])
     features, queries = len(shape.taps) * size, shape.heads * shape.head_size
     keys = shape.kv_heads * shape.head_size

@@ -1,8 +1,8 @@
-"""Has each token of a mixture of experts go through only the experts that it has chosen.
+"""Routes each token of a mixture of experts through its chosen experts only.
 
 Most exports run every expert on every token, and weight the others with zero. The CPU plugin undoes
-that only in a graph with open shapes. It runs a ``GroupedMatMul`` token by token, so that what one
-gets does not depend on the others.
+that only in a graph with open shapes. It runs a ``GroupedMatMul`` token by token, so that a token's
+result does not depend on the rest of the call.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ _FIRST_AXIS = np.int32(0)
 
 
 def route_experts(model: ov.Model) -> None:
-    """Leaves alone what it does not recognise, which is then slow but right."""
+    """A pattern that is not recognised stays dense, which is slow but correct."""
     for total in of_type(model.get_ordered_ops(), "ReduceSum"):
         product = source(total)
         if product.get_type_name() != "Multiply" or not _is(total.input_value(1), 0):
@@ -33,7 +33,7 @@ def route_experts(model: ov.Model) -> None:
 
 
 def _experts_before(last: ov.Node) -> list[ov.Node]:
-    """The nodes from the experts' copies of the tokens to ``last``, in the order of their use."""
+    """The tokens' copies, the experts' MatMuls and Adds, and ``last``. Empty if not recognised."""
 
     def is_copies(node: ov.Node) -> bool:
         return node.get_type_name() == "Reshape" and source(node).get_type_name() == "Tile"
@@ -58,7 +58,7 @@ def _through_chosen(experts: list[ov.Node], chosen: ov.Output, weights: ov.Outpu
 
     tokens = reshape(source(copies).input_value(0), -1, _width(copies))
     rows = ops.gather(tokens, ops.divide(order, np.int32(per_token)), _FIRST_AXIS)
-    result = ops.unsqueeze(last, _FIRST_AXIS)  # it follows any replacement of that node
+    result = ops.unsqueeze(last, _FIRST_AXIS)  # a handle that survives replacing ``last``
     redirect(copies, ops.unsqueeze(rows, _FIRST_AXIS))
     for node in operations:
         first, second = node.input_values()

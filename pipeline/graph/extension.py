@@ -29,12 +29,14 @@ class Extension:
             raise InvalidInput("extend_context needs a model whose attention uses RoPE.")
         self._attentions = [each for each in attentions if not each.layer.sliding_window]
         doublings = 2 ** np.arange(_DOUBLINGS + 1)
-        # More than the length grows, or the middle channels would turn too far: 1, 3, 7 and 15.
+        # The stretches are 1, 3, 7 and 15 for 1, 2, 4 and 8 times the length. With less, the middle
+        # frequencies would reach angles beyond those seen in training.
         self._trained, self._stretches = trained, 2 * doublings - 1
         *switches, self.max_positions = (trained * doublings).tolist()
         self.switches = tuple(switches) if self._attentions else ()
 
     def scale_base(self, length: ov.Node) -> None:
+        """Dynamic NTK scaling: lowers RoPE's frequencies each time ``length`` passes a switch."""
         passed = ops.greater(length, np.array(self.switches, np.int32))
         step = ops.reduce_sum(ops.convert(passed, "i32"), np.int32(0))
         functions = {node.get_name(): node for each in self._attentions for node in _rope_of(each)}
@@ -48,6 +50,7 @@ class Extension:
             function.input(0).replace_source_output(angles.output(0))
 
     def scale_queries(self, positions: ov.Node) -> None:
+        """Log-n scaling: multiplies each query by ``max(log(position + 1) / log(trained), 1)``."""
         # From a table, since a kernel's logarithm may depend on the number of rows.
         counts = np.arange(1, self.max_positions + 1)
         table = floats(np.maximum(np.log(counts) / np.log(self._trained), 1))

@@ -2,7 +2,7 @@
 
 Trained models carry a few huge values in their residual stream. So the stream runs scaled down, and
 each norm, whose result does not depend on scale, gets its input back as large as is safe to square.
-The norms and the weights keep the patterns by which the NPU's compiler knows them.
+The norms and the weights keep the patterns that the NPU's compiler matches.
 """
 
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ def _shrink_stream(norms: list[_Norm], factor: float) -> bool:
 
 
 def _shrink(term: ov.Node, factor: float) -> None:
-    """Scales ahead of a projection and of a gate's product, whose own results may be too large."""
+    """Divides a term by ``factor``, ahead of its projection and gating, which could overflow."""
     ports = list(term.output(0).get_target_inputs())
     for kind, operand in (("MatMul", 0), ("Multiply", 1)):
         node = ports[0].get_source_output().get_node()
@@ -92,7 +92,10 @@ def _shrink(term: ov.Node, factor: float) -> None:
 
 
 def _guard(value: ov.Output, factor: float) -> ov.Node:
-    """``value * factor``, or less in a row so large that the norm's epsilon does not count."""
+    """``value * factor``, with each row scaled down as needed to stay within ``_SAFE_TO_SQUARE``.
+
+    That leaves the norm's result unchanged, since its epsilon is negligible in so large a row.
+    """
     largest = ops.reduce_max(ops.abs(value), np.int32(-1), keep_dims=True)
     divisor = ops.multiply(largest, floats(1 / _SAFE_TO_SQUARE))
     return ops.divide(value, ops.maximum(divisor, floats(1 / factor)))

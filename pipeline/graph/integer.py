@@ -55,7 +55,7 @@ def use_integer_arithmetic(projections: list[Projection]) -> None:
 
 
 def make_symmetric(projections: list[Projection]) -> None:
-    """For a CPU whose VNNI kernels take no zero points: subtracts their share afterwards."""
+    """For VNNI kernels, which take no zero points: subtracts their term after the product."""
     for projection in projections:
         node, (matrix, scales, zero_points) = projection.node, _signed_weights(projection)
         weights = decompressed(
@@ -67,7 +67,10 @@ def make_symmetric(projections: list[Projection]) -> None:
 
 
 def decompress_after_lookup(tables: list[Projection]) -> None:
-    """In a graph with integer arithmetic, the plugin would expand whole embeddings to f32."""
+    """Gathers the int8 rows first, and dequantises only those.
+
+    In a graph with integer arithmetic, the plugin would otherwise expand the whole table to f32.
+    """
     for table in tables:
         by_row = table.scale is not None and table.scale.shape[-1] == 1
         if by_row and replace(table.format, group=0) in _FORMATS:
@@ -106,7 +109,8 @@ def _multiply(
 ) -> ov.Node:
     outputs, width = matrix.shape
     rows = reshape(activation, 1, -1, width)
-    # Digits and maxima both lose a NaN. x86 makes it an infinity here, which reaches the logits.
+    # Quantising and ReduceMax both drop a NaN. On x86, min(NaN, inf) is inf, which survives them
+    # and reaches the logits, where the host detects it.
     sizes = ops.minimum(ops.abs(rows), floats(np.inf))
     largest = ops.add(ops.reduce_max(sizes, np.int32(2), keep_dims=True), floats(1e-30))
     digits = _digits(ops.divide(rows, largest))

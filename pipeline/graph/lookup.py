@@ -27,7 +27,7 @@ def look_up_on_host(outputs: list[ov.Node]) -> None:
         if behind(source(table.node, 1), "Convert", "Reshape").get_name() == flat.get_name()
         and len(table.node.get_input_partial_shape(1)) == 2
     )
-    # The plugin takes only one.
+    # The plugin moves only one lookup to the host.
     embeddings = min(direct, key=lambda table: table.stored.get_byte_size(), default=None)
     tokens = parameter(TOKENS, [1, -1], np.int64)
     redirect(flat, ops.convert(reshape(tokens, -1), "i32"))
@@ -46,7 +46,10 @@ def _rows_of(table: Projection, ids: ov.Node) -> ov.Node:
 
 
 def _with_zero_points(table: Projection) -> ov.Node:
-    """The same values. The host keeps such a table as it is, and a symmetric one in fp16."""
+    """The same table as uint8 with zero points.
+
+    The plugin keeps that form compressed on the host, but expands a symmetric table to fp16.
+    """
     assert table.scale is not None
     stored, column = table.stored.get_data(), (table.stored.shape[0], 1)
     zero_points = np.zeros(column, np.int32) + (

@@ -25,7 +25,7 @@ class Mask:
 
 
 def masks_of(exported: ov.Model, length: int) -> list[Mask]:
-    """That of each attention, as it is for a sequence of ``length`` tokens."""
+    """The mask of each attention layer, for a sequence of ``length`` tokens."""
     model = _at_end_of_sequence(exported, length)
     attentions = of_type(model.get_ordered_ops(), "ScaledDotProductAttention")
     masked = {index: node for index, node in enumerate(attentions) if not node.get_causal()}
@@ -66,7 +66,7 @@ def _run_masks(masks: list[ov.Output], length: int) -> list[np.ndarray]:
     if not masks:
         return []
     results = [result(f"mask {index}", mask) for index, mask in enumerate(masks)]
-    # The masks ask activations for their shapes only, and must not make the layers run.
+    # The masks read only the shapes of activations. With those as constants, no layer has to run.
     for node in of_type(upstream(results, _is_fixed_shape), "ShapeOf"):
         if _is_fixed_shape(node):
             shape = list(node.get_input_shape(0))
@@ -99,7 +99,10 @@ def _read_mask(mask: np.ndarray, length: int, layer: int) -> Mask:
 
 
 def _slopes(bias: np.ndarray, distance: np.ndarray, window: int, layer: int) -> tuple[float, ...]:
-    """``bias`` is ``[heads, rows, length]``. What a whole row has in common has no effect."""
+    """ALiBi's slopes, from ``bias`` of ``[heads, rows, length]``.
+
+    Each row is taken relative to the token's own slot, since softmax ignores a common offset.
+    """
     bias = bias.astype(np.float64)
     own = bias[:, distance == 0]
     slopes = (own[:, -1] - bias[:, -1, -window]) / max(window - 1, 1)

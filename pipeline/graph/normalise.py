@@ -26,7 +26,7 @@ class Attention:
     node: ov.Node  # its first inputs are query, key and value
     output: ov.Node  # its result, as [batch, rows, heads, size]
     layer: Layer
-    cache: str  # attentions that share their keys and values have the same
+    cache: str  # its name, which is equal for attentions that share keys and values
     sinks: tuple[float, ...] = ()
 
 

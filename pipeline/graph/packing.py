@@ -18,7 +18,7 @@ from pipeline.ir.weights import find_tables
 MASK = "mask"
 _MASKED_SCORE = -(2.0**14)  # within fp16's range
 _IDS, _PADDING = "input_ids", "attention_mask"
-_SOME_TOKENS = [7, 8, 9]  # none of which pads
+_SOME_TOKENS = [7, 8, 9]  # ids that are not a padding token
 
 
 def for_packed_texts(model: ov.Model) -> ov.Model:
@@ -43,7 +43,7 @@ def for_packed_texts(model: ov.Model) -> ov.Model:
         constant = ops.broadcast(np.int64(name == _PADDING), ops.shape_of(tokens))
         redirect(node, tokens if name == _IDS else constant)
     states = model.output(0).get_node().input_value(0)
-    # A model with relative positions alone has no use for ours.
+    # Listed explicitly, since a model with only relative positions never reads ``positions``.
     return ov.Model([result(HIDDEN, states)], [tokens, positions, mask], "encoder")
 
 
@@ -67,7 +67,7 @@ def inputs_for(texts: Sequence[Sequence[int]], rows: int) -> dict[str, np.ndarra
 
 
 def _first_position(indices: ov.Output) -> np.int64 | None:
-    """If they count a text's tokens. RoBERTa's begin at 2."""
+    """The first of ``indices`` if they are position ids, else None. RoBERTa's begin at 2."""
     nodes = list(upstream([indices.get_node()]))
     if of_type(nodes, "MatMul"):
         return None
@@ -83,7 +83,7 @@ def _first_position(indices: ov.Output) -> np.int64 | None:
 
 
 def _readers(model: ov.Model, source: ov.Node) -> set[str]:
-    """The nodes that depend on its values, and not only on its shape."""
+    """Names of the nodes that depend on the values of ``source``, and not only on its shape."""
     names = {source.get_name()}
     for node in model.get_ordered_ops():
         reads = any(value.get_node().get_name() in names for value in node.input_values())

@@ -17,8 +17,8 @@ from pipeline.ir.nodes import constant_value, consumers, parameter, redirect, re
 
 OPERATIONS = ("PagedCausalConv1D", "PagedGatedDeltaNet", "PagedSelectiveSSM")
 
-# A model's inputs. It reads the state in the first of two slots, takes the rows of a span, and
-# writes the state in the second.
+# Inputs of an extracted model. STATES is [2, *state_shape]. SLOTS has the index of the state to
+# read and of the one to write. SPAN has the start and the end of the rows to process.
 STATES, SLOTS, SPAN = "states", "slots", "span"
 
 _FOR_ONE_SEQUENCE = {

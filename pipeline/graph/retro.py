@@ -26,7 +26,7 @@ EMBEDDED, STATES = "retro.embedded", "retro.states"
 MASK, HAS_NEIGHBOURS = "retro.mask", "retro.has_neighbours"
 MOST_SEQUENCES = 4  # in a call with inline cross-attention
 
-# How far back each head of the encoder looks, and what a score loses for each token off that.
+# For each head of the encoder: its preferred distance back, and the penalty per token away from it.
 _HEAD_BIASES = ((1, 4.0), (2, 4.0), (3, 1.0), (0, 0.1))
 
 Tensors = dict[str, np.ndarray]
@@ -47,7 +47,10 @@ def inline_chunks(shape: RetroShape, rows: int) -> int:
 
 
 def distance_bias(shape: RetroShape) -> np.ndarray:
-    """``[heads, retrieved, retrieved]``. With it, a key learns of the tokens before it at once."""
+    """The encoder's attention bias, ``[heads, retrieved, retrieved]``.
+
+    It points the heads at the preceding tokens from the start, without any training.
+    """
     distances = np.subtract.outer(*[np.arange(shape.retrieved)] * 2)
     heads = (_HEAD_BIASES[head % len(_HEAD_BIASES)] for head in range(shape.heads))
     return np.array([-slope * np.abs(distances - back) for back, slope in heads], np.float32)
@@ -84,7 +87,7 @@ def tensor_shapes(shape: RetroShape) -> dict[str, tuple[int, ...]]:
 
 
 class Builder:
-    """Values are ``[batch, rows, width]``."""
+    """Builds the graphs from fitted tensors. Activations are ``[batch, rows, width]``."""
 
     def __init__(self, shape: RetroShape, tensors: Tensors) -> None:
         self._shape, self._tensors = shape, tensors
@@ -119,7 +122,11 @@ class Builder:
         return model_of([result("added", self._added(index, states, self._shape.slots))], "retro")
 
     def insert(self, sums: Sequence[ov.Node | None]) -> ov.Node:
-        """Into a body with inline attention. Returns the output of the first layer's states."""
+        """Adds cross-attention to a body with inline attention, after each layer's ``sums`` node.
+
+        Returns the output with the standardised states at the first cross-attention, which the
+        encoder reads.
+        """
         mask = parameter(MASK, [1, 1, -1, -1], "f4")
         has_neighbours, outputs = parameter(HAS_NEIGHBOURS, [1, -1, 1], "f4"), []
         for index, layer in enumerate(self._shape.layers):
@@ -181,12 +188,12 @@ class Builder:
 
 
 def sum_name(layer: int) -> str:
-    """That of the node at which a layer, counted from 1, adds its attention to the residual."""
+    """Names the node at which a layer, counted from 1, adds its attention to the residual."""
     return f"attended.{layer}"
 
 
 def attention_sum(mixed: ov.Node) -> ov.Node | None:
-    """That node, if only the output projection lies between attention and it."""
+    """The residual Add after attention, if only the output projection lies between them."""
     node = mixed
     while len(readers := [n for n in consumers(node) if n.get_type_name() != "ShapeOf"]) == 1:
         node = readers[0]

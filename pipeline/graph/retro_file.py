@@ -22,7 +22,7 @@ LAYERS_FILE = "layers.safetensors"
 class Retrofit:
     shape: RetroShape
     tensors: Tensors
-    signature: np.ndarray  # some of the model's output rows, which tell it from others
+    signature: np.ndarray  # some rows of the model's output layer, which identify the model
     made_with: dict[str, Any]
     file: Path
 

@@ -195,7 +195,7 @@ def _held_bytes(projection: Projection, form: GraphForm) -> int:
 def _fit_to_kernels(
     projections: list[Projection], head: Projection, nodes: list[ov.Node], form: GraphForm
 ) -> None:
-    """Writes each projection so that the CPU runs it quickly, and alike at any row count."""
+    """Rewrites the projections for fast CPU kernels that give equal bits at any row count."""
     int8 = [p for p in projections if integer.qualifies(p) and not form.has_vnni(p.format)]
     if form.has_vnni(integer.SYMMETRIC_INT8):
         integer.make_symmetric(int8)
@@ -213,9 +213,10 @@ def _fit_to_kernels(
 
 
 def _keep_nan(projections: list[Projection]) -> None:
-    """Rounding to 8 bits loses a NaN but keeps an infinity. On x86, ``min(NaN, inf)`` is inf.
+    """Turns a NaN into an infinity, which survives the VNNI kernels' rounding to 8 bits.
 
-    An activation that several projections read comes from the residual stream, which keeps a NaN.
+    On x86, ``min(NaN, inf)`` is inf. An activation that several projections read needs no guard: it
+    comes from the residual stream, which carries the NaN on.
     """
     for projection in projections:
         activation = projection.node.input_value(0)
@@ -253,6 +254,7 @@ def _cut_off_head(logits: ov.Node) -> tuple[ov.Node, Projection, int]:
 
 
 def _check_nothing_is_left(nodes: list[ov.Node]) -> None:
+    """Refuses state, operations across tokens and inputs that the rewrite has not replaced."""
     for node in nodes:
         kind, name = node.get_type_name(), node.get_friendly_name()
         if kind.startswith("Paged") or kind in ("ReadValue", "Loop", "TensorIterator"):
@@ -275,7 +277,10 @@ def _check_long_rope(config: dict[str, Any], switches: tuple[int, ...], limit: i
 
 
 def _trusted_positions(config: dict[str, Any], attentions: list[Attention], limit: int) -> int:
-    """Up to where a mask that the export has lost makes no difference."""
+    """The longest sequence that the IR computes correctly.
+
+    If the export has lost a sliding or a chunked mask, that is the size of its window.
+    """
     slides = config.get("use_sliding_window", True) and "sliding_attention" in config.get(
         "layer_types", ["sliding_attention"]
     )
@@ -285,7 +290,7 @@ def _trusted_positions(config: dict[str, Any], attentions: list[Attention], limi
 
 
 def _scale_factor(exported: ov.Model) -> float:
-    """How far the exporter advises scaling activations down in fp16. The NPU plugin does not."""
+    """The exporter's divisor for activations in fp16, which the NPU's plugin does not apply."""
     if not exported.has_rt_info(_SCALE_FACTOR):
         return _LEAST_SCALE_FACTOR
     return max(float(exported.get_rt_info(_SCALE_FACTOR).astype(str)), _LEAST_SCALE_FACTOR)

@@ -29,7 +29,11 @@ _COMPARISONS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 
 
 def follow_positions(outputs: list[ov.Node], positions: ov.Node) -> None:
-    """Some exports count RoPE's positions from the cache's length, which no batch has in common."""
+    """Makes RoPE read ``positions``.
+
+    Some exports count positions from the cache's length, which differs between the sequences of a
+    batch.
+    """
     functions = of_type(upstream(outputs), "Sin", "Cos")
     for node in list(upstream(functions, stop=lambda node: node.get_type_name() == "ShapeOf")):
         counts = node.get_type_name() == "Range" or (
@@ -40,6 +44,7 @@ def follow_positions(outputs: list[ov.Node], positions: ov.Node) -> None:
 
 
 def _is_position(counter: ov.Node) -> bool:
+    """Whether ``counter`` gives 99 for the last token of a sequence of 100."""
     given = {TOKENS: [0], _CACHE_LENGTH: 100}
     if not _inputs_of(counter) <= given.keys():
         return False
@@ -49,7 +54,7 @@ def _is_position(counter: ov.Node) -> bool:
 
 
 def follow_length(outputs: list[ov.Node], length: ov.Node, max_positions: int) -> tuple[int, ...]:
-    """Has the graph read ``length``. Returns the last length before its factors switch, if any."""
+    """Makes the graph read ``length``. Returns the last length before RoPE switches, if it does."""
     nodes = list(upstream(outputs))
     for node in of_type(nodes, "ReduceMax", "Parameter"):
         if node.get_friendly_name() == _CACHE_LENGTH:

@@ -1,6 +1,6 @@
 """Finds RoPE's frequencies, and moves its sines and cosines to the host for an fp16 device.
 
-fp16 cannot even hold the positions past 2,048.
+fp16 cannot represent every integer past 2,048, so the device would round the positions.
 """
 
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def take_rope_tables_from_host(
 
 
 def sines_and_cosines(nodes: Iterable[ov.Node]) -> list[ov.Node]:
-    """Those of the positions. They may ask the tokens how many they are."""
+    """The Sin and Cos nodes that depend only on the positions, the length and tensors' shapes."""
     found = []
     for node in of_type(nodes, "Sin", "Cos"):
         values = upstream([node], stop=lambda node: node.get_type_name() == "ShapeOf")
@@ -40,7 +40,7 @@ def sines_and_cosines(nodes: Iterable[ov.Node]) -> list[ov.Node]:
 
 
 def frequencies(function: ov.Node, length: int, max_positions: int) -> tuple[float, ...]:
-    """Those of one of ``sines_and_cosines``, in a sequence of this length."""
+    """The frequencies of one of ``sines_and_cosines``, in a sequence of ``length`` tokens."""
     positions = np.array([1, 0, max_positions - 1])
     angles = model_of([result("angles", function.input_value(0))], "angles").clone()
     angles.reshape({p: [len(positions)] for p in angles.inputs if p.partial_shape.is_dynamic})

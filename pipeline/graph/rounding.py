@@ -21,12 +21,13 @@ from pipeline.ir.nodes import floats, reshape
 # number off them then needs no product, which one kernel might round and another might not.
 SCORE_UNIT = math.log2(math.e)
 
-# f32 adds whole numbers exactly, and so alike in any order, while they stay within this. Every sum
-# of a span's products does, in some unit, so any kernel may compute it.
+# f32 adds integers exactly up to this, so the order of addition does not matter. A span's products
+# are integer multiples of some unit, and sum to less, so every kernel gives the same bits.
 EXACT_SUM = 2**24
-# The length of a query, and of a key, in such units. It leaves room for their own rounding.
+# The largest L2 norm of a query or a key, in grid steps. It bounds their dot product by EXACT_SUM,
+# with 2% to spare for rounding.
 _GRID_STEPS = math.sqrt(EXACT_SUM) / 1.02
-# Of an fp16 cache's values. What they leave of a sum is for their weights.
+# Values are cached as integers up to this. Their weights may sum to EXACT_SUM over it.
 LARGEST_VALUE = {"fp16": 1024, "int8": INT8_LARGEST}
 LEAST_VALUE_SCALE = 2.0**-24  # fp16's own finest step
 
@@ -82,9 +83,9 @@ def _quantise(
 
 
 def _on_grid(value: ov.Node, units: ov.Node) -> ov.Node:
-    """Rounds each row, in ``units``, to multiples of a power of two: ``_GRID_STEPS`` at most."""
+    """Rounds each row, in ``units``, to a power-of-two grid, for a norm within ``_GRID_STEPS``."""
     length = ops.reduce_l2(ops.divide(value, units), np.int32(3), keep_dims=True)
-    # A sum with so large a number has no bits left for anything finer.
+    # Adding and subtracting a large number makes f32 drop the bits below the grid step.
     large = ops.multiply(ops.multiply(length, floats(EXACT_SUM / _GRID_STEPS)), units)
     return ops.subtract(ops.add(value, large), large)
 

@@ -28,7 +28,7 @@ from pipeline.ir.nodes import (
 
 ENABLED = "enabled"
 
-_SOME_ROWS = 3  # to find the shapes at
+_SOME_ROWS = 3  # shapes are compared at this row count and the next, to find the axis of the rows
 
 
 def cut(outputs: list[list[ov.Node]], positions: ov.Node) -> list[ov.Model]:
@@ -134,7 +134,7 @@ def _open(node: ov.Node) -> ov.PartialShape:
 
 
 def _rows_axes(body: ov.Model, nodes: list[ov.Node]) -> dict[ov.Output, int]:
-    """Of the values that have one row of numbers for each token."""
+    """The axis of the rows, for each f32 value that has exactly one."""
     values = [v for node in nodes for v in node.outputs() if v.get_element_type() == ov.Type.f32]
     trials = []
     for rows in (_SOME_ROWS + 1, _SOME_ROWS):

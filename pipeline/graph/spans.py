@@ -21,7 +21,7 @@ from pipeline.ir.nodes import floats, parameter, reshape
 # The running state of an online softmax, for each query: the weighted sum of values, the sum of
 # the weights, and the power of two by which both have been divided.
 _STATE = ("accumulator", "total", "exponent")
-# Of a block that is wholly masked. Far below any score, and far above the mask.
+# The exponent of a block that is wholly masked: far below any score, and far above the mask.
 LEAST_EXPONENT = -(2.0**20)
 _HALVINGS = np.append(0.5 ** np.arange(100), 0)  # stops short of the slow subnormal numbers
 
@@ -38,7 +38,7 @@ class SpanShape:
 
     rows: int
     blocks: int
-    slots: int  # the first of each block, where the rest would be masked
+    slots: int  # how many of each block are read. The rest would be masked anyway.
     masked: bool
     continues: bool  # it takes the state that the blocks before these have left
     ends: bool  # it gives the result, instead of a state
@@ -95,7 +95,7 @@ def span_model(
     if shape.masked:
         mask = given("mask", "float32", shape.blocks, 1, shape.rows, shape.slots)
         bias = by_query(mask)
-        if layer.slopes:  # where it hides nothing, the mask holds how far back a slot is
+        if layer.slopes:  # ALiBi: the mask of a visible slot encodes its distance from the query
             slopes = np.reshape(layer.slopes, (1, layer.kv_heads, group, 1, 1, 1))
             bias = ops.multiply(bias, floats(slopes * SCORE_UNIT))
             mask = ops.select(ops.greater(mask, floats(form.masked_score)), floats(0), mask)
@@ -109,7 +109,7 @@ def span_model(
     total = ops.reduce_sum(weights, slot_axis, True)
 
     largest = floats(1)
-    if "value_scale" in stored:  # they go into the weights, which then share all of a sum's room
+    if "value_scale" in stored:  # folded into the weights, so that the values stay integers
         scales = reshape(stored["value_scale"], shape.blocks, -1, 1, shape.slots)
         visible_scales = ops.add(scales, mask) if mask else scales
         largest = ops.maximum(
@@ -117,6 +117,7 @@ def span_model(
         )
         weights = ops.multiply(weights, by_query(ops.multiply(scales, _inverse(largest))))
         largest = reshape(largest, shape.blocks, layer.kv_heads, 1, -1, 1, 1)
+    # The weights are rounded to integers whose sum keeps the product with the values exact.
     room = EXACT_SUM / LARGEST_VALUE[kv] - block_size  # less what rounding may add
     bound = ops.maximum(ops.reduce_sum(ops.ceiling(weights), slot_axis, True), floats(1))
     unit = ops.multiply(bound, floats(1 / room))
@@ -156,7 +157,7 @@ def _rescaled(state: list[ov.Node], top: ov.Node) -> list[ov.Node]:
 
 
 def _product(rows: ov.Node, stored: ov.Node, shape: SpanShape) -> ov.Node:
-    """Each of ``rows``, which are ``[blocks or 1, heads, n, size]``, with each stored row."""
+    """Dot products of ``rows``, ``[blocks or 1, heads, n, size]``, with every stored row."""
     blocks, heads, count, size = rows.shape
     if shape.kernel == "dot":
         terms = ops.multiply(stored, reshape(rows, blocks, heads, count, 1, size))

@@ -25,7 +25,7 @@ class GraphForm:
     # True: the graph leaves attention to the host, which runs it over the blocks in use.
     # False: the graph holds attention over a fixed window.
     call_out: bool
-    transposed_values: bool  # call-outs need that
+    transposed_values: bool  # values are cached as [size, tokens], which call-outs require
     half_precision: bool  # the device computes in fp16
     masked_score: float
     # The kinds of weights that the plugin has VNNI kernels for, which round activations to 8 bits.
@@ -49,8 +49,8 @@ class Layer:
     value_size: int
     sliding_window: int  # 0: attends to everything
     scale: float  # on the attention scores
-    soft_cap: float | None = None  # on them too
-    slopes: tuple[float, ...] = ()  # ALiBi: what each head takes off a score for a step back
+    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+    slopes: tuple[float, ...] = ()  # ALiBi: each head's penalty per token of distance
     has_sinks: bool = False
 
 
@@ -190,7 +190,7 @@ class RetroShape:
 
     @property
     def slots(self) -> int:
-        """That a token attends over."""
+        """The retrieved tokens that one token attends to."""
         return self.neighbours * self.retrieved
 
     def ends(self, start: int, count: int) -> range:
@@ -207,7 +207,7 @@ class Geometry:
     mixers: tuple[Mixer, ...]
     hidden_size: int
     trained_positions: int
-    max_positions: int  # more than that if the context is extended
+    max_positions: int  # above trained_positions if the context is extended
     # A sequence that is longer than one of these has other RoPE frequencies, at every position.
     rope_switches: tuple[int, ...]
     weight_formats: tuple[WeightFormat, ...]  # those of the layers' projections
@@ -237,7 +237,7 @@ class Geometry:
 
     @property
     def state_bytes(self) -> int:
-        """Of all the recurrences, in f32."""
+        """The size of one sequence's recurrent states, in f32."""
         return sum(4 * math.prod(each.state_shape) for each in self.recurrences)
 
     def rope_step(self, length: int) -> int:
@@ -251,7 +251,7 @@ class Geometry:
 
 
 def _frozen(value: Any) -> Any:
-    """With tuples for JSON's lists."""
+    """``value`` with JSON's lists turned into tuples, at every depth."""
     if isinstance(value, dict):
         return {name: _frozen(item) for name, item in value.items()}
     return tuple(map(_frozen, value)) if isinstance(value, list) else value

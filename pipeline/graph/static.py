@@ -114,7 +114,7 @@ class Graphs:
 
     @cached_property
     def layer_bytes(self) -> list[int]:
-        """What a token takes in each layer's cache."""
+        """The bytes of one token in each layer's cache."""
         layers = map(self.layer_tensors, range(len(self.geometry.layers)))
         return [sum(tensor.bytes_per_token for tensor in tensors) for tensors in layers]
 
@@ -136,6 +136,7 @@ class Graphs:
             return list(arrays.values())
 
     def pin(self, model: ov.Model, shape: Shape) -> ov.Model:
+        """Fixes every dimension of the body or the head, in place."""
         rows, geometry = shape.rows, self.geometry
         if shape.part == HEAD:
             model.reshape({HIDDEN: [1, rows, geometry.hidden_size]})

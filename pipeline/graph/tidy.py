@@ -10,7 +10,7 @@ _SMALL_BYTES = 64
 
 
 def tidy(model: ov.Model) -> None:
-    """Merges transposes, and lets small constants that are equal be one."""
+    """Merges transposes, and deduplicates small constants."""
     merge_transposes(model)
     constants: dict[object, ov.Node] = {}
     for node in of_type(model.get_ordered_ops(), "Constant"):
@@ -21,7 +21,7 @@ def tidy(model: ov.Model) -> None:
 
 
 def merge_transposes(model: ov.Model) -> None:
-    """Two in a row become one, or none. They would also hide attention from the NPU's plugin."""
+    """Merges or cancels consecutive transposes. They would hide attention from the NPU plugin."""
     for node in of_type(model.get_ordered_ops(), "Transpose"):
         if (first := source(node)).get_type_name() == "Transpose":
             orders = [source(transpose, 1) for transpose in (first, node)]

@@ -18,7 +18,10 @@ _WORTH_A_REFERENCE = 1 << 14  # bytes
 
 
 class MappedFile:
-    """It must outlive every model that is read over it, and whatever is compiled from those."""
+    """An IR's weights file, mapped read-only.
+
+    It must outlive every model that is read over it, and whatever is compiled from those.
+    """
 
     def __init__(self, file: Path) -> None:
         with file.open("rb") as stream:
@@ -31,12 +34,12 @@ class MappedFile:
         self._bytes = np.frombuffer(self._mapping, np.uint8)
 
     def check_unchanged(self) -> None:
-        """A file that is deleted or replaced stays mapped as it was. One written over does not."""
+        """Raises if the file was overwritten. Deleting or replacing it leaves the mapping valid."""
         if self._stamp_now() != self._stamp:
             raise ModelUnavailable(f"{self._file} has changed while it was in use. Start again.")
 
     def read_model(self, graph: Path) -> ov.Model:
-        """A graph whose weights file this is."""
+        """Reads an IR's XML, with this file as its weights."""
         return CORE.read_model(graph.read_bytes(), self._tensor(0, [len(self._bytes)], ov.Type.u8))
 
     def release_pages(self) -> None:

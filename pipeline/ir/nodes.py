@@ -55,7 +55,7 @@ def redirect(old: ov.Node, new: ov.Node) -> None:
 def upstream(
     start: Iterable[ov.Node], stop: Callable[[ov.Node], bool] = lambda _: False
 ) -> Iterator[ov.Node]:
-    """The nodes that ``start`` is computed from, itself included, as far as those that ``stop``."""
+    """``start`` and its ancestors. A node for which ``stop`` holds is yielded, but not passed."""
     pending, seen = list(start), set()
     while pending:
         node = pending.pop()

@@ -37,12 +37,12 @@ class Projection:
 
     @property
     def is_of_experts(self) -> bool:
-        """Whether it has a matrix for each of them."""
+        """Whether the weights are a stack of matrices, one for each expert."""
         return self.node.get_type_name() != "Gather" and len(self.node.get_input_shape(1)) == 3
 
     @property
     def is_plain_matrix(self) -> bool:
-        """Whether ``decompressed`` gives these weights."""
+        """Whether the weights are a quantised ``[outputs, inputs]``, as ``decompressed`` builds."""
         node, scale = self.node, self.scale
         if scale is None or scale.get_element_type() not in (ov.Type.f16, ov.Type.f32):
             return False
@@ -51,7 +51,7 @@ class Projection:
         return is_matrix and node.get_transpose_b()
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
-        """These rows of the stored weights, as a matrix in f32."""
+        """Dequantises these rows of the weights, to f32 ``[len(ids), inputs]``."""
         stored, element, shape, scale, zero_point = self._by_row
         chosen = ov.Tensor(stored[ids].ravel(), [len(ids), *shape], element)
         values = _as_floats(ov.op.Constant(chosen, shared_memory=True))
@@ -117,7 +117,8 @@ def _as_floats(constant: ov.Node) -> np.ndarray:
     data = constant.get_data()
     if ov.Type(data.dtype) == constant.get_element_type():
         return data.astype(np.float32)
-    return constant.get_data(dtype=np.float32, copy=True).reshape(constant.shape)  # numpy lacks it
+    # A type that numpy lacks, such as int4 or bf16.
+    return constant.get_data(dtype=np.float32, copy=True).reshape(constant.shape)
 
 
 def _match(reader: ov.Node, port: int) -> Projection | None:

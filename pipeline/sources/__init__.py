@@ -61,7 +61,7 @@ def obtain(
                 f"{model} is a file, and not a GGUF file. For a transformers checkpoint or an "
                 "OpenVINO IR, give the folder."
             )
-        # Without its tag, owner/name is the Hub's, whatever Ollama has.
+        # owner/name without a tag always means the Hub, even if Ollama has a model of that name.
         if isinstance(model, str) and (":" in model or "/" not in model):  # noqa: SIM102
             if blob := ollama.find(model):
                 return _from_gguf(model, blob, wanted)
@@ -141,7 +141,7 @@ def _from_hub(hub_id: str, wanted: _Wanted) -> ModelFiles:
     def vet(folder: Path, names: set[str]) -> None:
         _check_model(hub_id, folder, names, weights)
         if not files.graphs_in(names):
-            export.check_exportable(hub_id, files.read_settings(folder / files.CONFIG))
+            export.check_exportable(hub_id, folder)
 
     folder = hub.find_on_disk(hub_id)
     if folder is None:
@@ -156,12 +156,12 @@ def _from_folder(name: str, origin: str, folder: Path, wanted: _Wanted) -> Model
     weights, int4_groups, store = wanted.weights, wanted.int4_groups, wanted.store
     names = files.names_in(folder)
     _check_model(origin, folder, names, weights)
-    if not files.graphs_in(names):
+    if not (graphs := files.graphs_in(names)):
         checkpoint = Checkpoint.read(origin, folder, store)
         weight_format = checkpoint.choose_format(weights, int4_groups)
         exported, is_new = export.export(name, folder, checkpoint, weight_format, store)
         return _describe(name, exported, folder, is_new)
-    if not all(ir.is_whole(folder / graph) for graph in files.graphs_in(names)):
+    if not all(ir.is_whole(folder / graph) for graph in graphs):
         raise ModelUnavailable(
             f"The IR in {folder} is cut short. Get the model again (in a clone: git lfs pull)."
         )
@@ -169,7 +169,7 @@ def _from_folder(name: str, origin: str, folder: Path, wanted: _Wanted) -> Model
 
 
 def _check_model(origin: str, folder: Path, names: set[str], weights: str | None) -> None:
-    """All that can be refused without the weights. ``names`` are the model's files."""
+    """The checks that need no weights. ``names`` lists the model's files, downloaded or not."""
     if files.CONFIG not in names:
         raise ModelUnavailable(
             f"{origin} is not a model: it has no {files.CONFIG}. Give the folder of a "

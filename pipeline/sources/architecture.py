@@ -29,8 +29,12 @@ def check_architecture(name: str, config: dict[str, Any]) -> None:
 
 def is_multimodal(config: dict[str, Any]) -> bool:
     """Whether it has a text model beside others, and generates text with it."""
-    generates = any(str(n).endswith(_GENERATING_CLASSES) for n in config.get("architectures") or [])
+    generates = any(name.endswith(_GENERATING_CLASSES) for name in _classes(config))
     return generates and isinstance(config.get("text_config"), dict)
+
+
+def _classes(config: dict[str, Any]) -> list[str]:
+    return [str(name) for name in config.get("architectures") or []]
 
 
 def _obstacle(config: dict[str, Any]) -> str | None:
@@ -48,7 +52,7 @@ def _obstacle(config: dict[str, Any]) -> str | None:
         or config.get("is_causal") is False
     ):
         return "its attention is not causal"
-    classes = [str(name) for name in config.get("architectures") or []]
+    classes = _classes(config)
     declared = [*classes, *(config.get("auto_map") or [])]
     if classes and not any(name.endswith(_CAUSAL_CLASSES) for name in declared):
         return f"it is a {classes[0]}, not a causal language model"

@@ -33,7 +33,7 @@ _DOCUMENTS = ("The history of", "In this study, we", "import", "Chapter 1")
 _TOKENS = 256  # of each text
 _LONGEST_PROMPT = 64  # a template's own system prompt can be longer than a whole text
 _TEMPERATURE = 0.9
-# For the tokens that open every chat: all later ones attend to them, and so share their error.
+# The error's weight for the template's opening tokens, which all later tokens attend to.
 _OPENING_EMPHASIS = 4
 _LARGEST = np.finfo(np.float16).max
 
@@ -41,7 +41,7 @@ _LARGEST = np.finfo(np.float16).max
 def record_inputs(
     model: ov.Model, values: list[ov.Output], text_folder: Path, scratch: Path
 ) -> tuple[list[Path], np.ndarray]:
-    """For each of ``values``, a file with an fp16 row for each token; and the rows' emphasis."""
+    """For each of ``values``, a file of fp16 ``[tokens, width]``; and each token's error weight."""
     outputs = [model.get_results()[0].input_value(0), *values]
     tapped = ov.Model(outputs, model.get_sinks(), model.get_parameters())
     compiled = CORE.compile_model(tapped, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})

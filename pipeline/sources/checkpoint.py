@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 INT4_FROM_PARAMETERS = 3_000_000_000  # smaller models default to int8
 
-# The lengths of the rows that projections read, under the names that families give them.
+# The keys of config.json that give a projection's input width, in the various families.
 _WIDTH_KEYS = (
     "hidden_size",
     "n_embd",
@@ -64,7 +64,7 @@ class Checkpoint:
 
 
 def choose_int4_group(widths: Collection[int], groups: Sequence[int]) -> tuple[int | None, str]:
-    """The first that divides every width, and what to say if none does."""
+    """The first group size that divides every width, and the message to show if none does."""
     fitting = (group for group in groups if all(width % group == 0 for width in widths))
     return next(fitting, None), (
         f"int4 needs groups of {' or '.join(map(str, groups))}, and the model's widths are "

@@ -59,7 +59,7 @@ def _run(task: str, main: ChildMain, arguments: Sequence[object]) -> None:
     if kind in _OWN_ERRORS:
         raise _OWN_ERRORS[kind](reason)
     if error_number:
-        raise OSError(error_number, reason)  # the store explains these
+        raise OSError(error_number, reason)  # the store turns it into a StorageError
     raise ModelUnavailable(
         f"Cannot {task}: {textwrap.shorten(reason, 400)}\n"
         "Check that its files are whole, or choose a ready-made OpenVINO IR."
@@ -101,7 +101,7 @@ def _reporting(report: int) -> Iterator[None]:
 
 
 class _LoadWatcher(logging.Handler):
-    """transformers fills in absent weights at random, and only warns."""
+    """Raises on missing weights, which transformers would initialise at random with a warning."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()

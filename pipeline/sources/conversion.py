@@ -29,7 +29,7 @@ def convert_model(checkpoint: Path, output: Path, weights: str, group: int | Non
 
     tokenizer = read_tokenizer(checkpoint)  # first, so that a bad one costs no export
     quantised = weights in ("int4", "int8")
-    # Told that quantisation follows, the exporter leaves 16-bit weights so: half the memory.
+    # With a quantisation config, the exporter keeps 16-bit weights as they are: half the memory.
     settings = (
         OVConfig(quantization_config=OVWeightQuantizationConfig())
         if quantised
@@ -88,7 +88,7 @@ def convert_encoder(checkpoint: Path, output: Path) -> None:
 
 
 def _save_text_model(checkpoint: Path, folder: Path) -> None:
-    """As a checkpoint of its own, so that the other models cost no export."""
+    """Saves a multimodal checkpoint's text model alone, so that only that is exported."""
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 

@@ -34,7 +34,7 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def named_texts(folder: Path) -> set[str]:
-    """transformers makes a control token of each token that the settings name."""
+    """The texts of the tokens that the settings name. transformers makes them control tokens."""
     settings = tokenizer_settings(folder)
     named = set(named_tokens(settings).values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -44,7 +44,7 @@ def named_texts(folder: Path) -> set[str]:
 
 
 def added_tokens(folder: Path, id_of: Callable[[str], int | None]) -> list[AddedToken]:
-    """Those of the settings, in order. ``id_of`` looks a text up in the vocabulary."""
+    """The added tokens that the settings declare, by id. ``id_of`` looks up a text's id."""
     older = read_settings(folder / "added_tokens.json")
     entries = {id_: {"content": text} for text, id_ in older.items()}
     declared = tokenizer_settings(folder).get("added_tokens_decoder") or {}
@@ -68,7 +68,7 @@ def added_tokens(folder: Path, id_of: Callable[[str], int | None]) -> list[Added
 
 
 def end_ids(files: ModelFiles, ids_by_text: dict[str, int]) -> frozenset[int]:
-    """Files often disagree, and a model that was tuned for chat may use any of their answers."""
+    """Every end token that any file declares. They often disagree, and a chat model may use any."""
     declared: list[object] = []
     for config in (files.generation_config, files.config, files.config.get("text_config") or {}):
         value = config.get("eos_token_id")

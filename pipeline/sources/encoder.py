@@ -71,7 +71,7 @@ def _download(hub_id: str) -> Path:
     def vet(folder: Path, names: set[str]) -> None:
         _settings(hub_id, folder)
         if not files.graphs_in(names):
-            export.check_exportable(hub_id, files.read_settings(folder / files.CONFIG))
+            export.check_exportable(hub_id, folder)
 
     return hub.download(hub_id, vet, also=_OWN_FILE)
 
@@ -121,7 +121,7 @@ def _graph(name: str, folder: Path, store: Store) -> Path:
             return graph
 
     def build(output: Path) -> None:
-        export.check_exportable(name, files.read_settings(folder / files.CONFIG))
+        export.check_exportable(name, folder)
         log.info("Exporting %s. This happens once...", name)
         child.export_encoder(name, folder, output)
 

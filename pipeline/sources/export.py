@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from pipeline.errors import MissingExtra, PipelineError, StorageError, UnsupportedModel
 from pipeline.sources import child, files, hub
@@ -22,12 +21,14 @@ log = logging.getLogger(__name__)
 # Raise it when older exports must not be used as they are. The tools' versions are not in the key,
 # because an export stays valid when they are upgraded or uninstalled.
 _FORMAT = 2
-# Its key has the text files too, and its copies of them are as transformers has rewritten them.
+# Format 1 hashed the tokenizer's files into the key too, and held transformers' rewritten copies of
+# them. Such an export is upgraded when it is found.
 _FIRST_FORMAT = 1
 _RECORD = "checkpoint.json"
 
 
-def check_exportable(name: str, config: dict[str, Any]) -> None:
+def check_exportable(name: str, folder: Path) -> None:
+    config = files.read_settings(folder / files.CONFIG)
     if config.get("quantization_config"):
         raise UnsupportedModel(
             f"{name} is already quantised for another runtime. Choose a checkpoint of it in 16 "
@@ -50,20 +51,20 @@ def export(
     key, label = _key(checkpoint, weight_format), _label(name, weight_format)
     if found := store.find("exports", key):
         return found, False
-    as_first = replace(checkpoint, content_hash=hash_of(folder, store))
-    # One that was upgraded without its checkpoint has kept its hash.
+    with_text_files = replace(checkpoint, content_hash=hash_of(folder, store))
+    # An export that was upgraded while its checkpoint was absent still has the format 1 hash.
     for version in (_FIRST_FORMAT, _FORMAT):
-        if first := store.find("exports", _key(as_first, weight_format, version)):
+        if first := store.find("exports", _key(with_text_files, weight_format, version)):
             return _upgrade(first, folder, checkpoint, key, label, store), False
     made = []
 
     def build(output: Path) -> None:
-        check_exportable(name, files.read_settings(folder / files.CONFIG))
+        check_exportable(name, folder)
         log.info("Exporting %s. This happens once, and can take minutes...", label)
         child.run(name, folder, output, *weight_format)
         _write_record(checkpoint, output)
         made.append(output)
-        current = (checkpoint.content_hash, as_first.content_hash)
+        current = (checkpoint.content_hash, with_text_files.content_hash)
         if any(each.content_hash not in current for each in _checkpoints(checkpoint.origin, store)):
             log.info("Exports of earlier weights of %s stay. See: static-llm doctor --list", name)
 
@@ -83,7 +84,7 @@ def find_without_checkpoint(
             try:
                 text_folder = hub.download(hub_id, with_weights=False)
             except PipelineError:
-                return first  # most have the right tokenizer, and one that loses text is refused
+                return first  # its tokenizer is usually right, and is refused if it drops spaces
             label = _label(hub_id, weight_format)
             return _upgrade(first, text_folder, checkpoint, key, label, store)
     return None
@@ -94,12 +95,10 @@ def exists(origin: str, store: Store) -> bool:
 
 
 def last_used(origin: str, store: Store) -> Path | None:
-    """Of the formats that a small model is exported to."""
+    """The int8 or fp16 export of the checkpoint of ``origin`` that was used last."""
     for checkpoint in _checkpoints(origin, store):
         for weights in ("int8", "fp16"):
-            if found := store.find(
-                "exports", _key(checkpoint, checkpoint.choose_format(weights, ()))
-            ):
+            if found := store.find("exports", _key(checkpoint, (weights, None))):
                 return found
     return None
 
@@ -109,17 +108,15 @@ def _upgrade(
 ) -> Path:
     """Gives an export of the first format the checkpoint's own text files."""
 
-    def link(source: str, target: str) -> None:
-        if Path(source).name != files.WEIGHTS:
-            shutil.copyfile(source, target)
-            return
-        try:
-            os.link(source, target)
-        except OSError:  # FAT has no links
-            shutil.copyfile(source, target)
+    def link_or_copy(source: str, target: str) -> None:
+        if Path(source).name == files.WEIGHTS:
+            with suppress(OSError):  # FAT has no hard links
+                os.link(source, target)
+                return
+        shutil.copyfile(source, target)
 
     def build(output: Path) -> None:
-        shutil.copytree(first, output, copy_function=link, dirs_exist_ok=True)
+        shutil.copytree(first, output, copy_function=link_or_copy, dirs_exist_ok=True)
         files.copy_text_files(text_folder, output)
         _write_record(checkpoint, output)
 
@@ -164,7 +161,7 @@ def _records(store: Store) -> Iterator[tuple[Checkpoint, Path]]:
 
 
 def _is_built_in(model_type: str) -> bool:
-    """Looks at the package's folders, since importing it would bring torch into this process."""
+    """Whether transformers has this family. It is not imported, since that would load torch."""
     spec = find_spec("transformers")
     assert spec and spec.origin
     families = {path.name for path in Path(spec.origin).parent.glob("models/*")}

@@ -14,7 +14,7 @@ from pipeline.store import Store, digest
 
 GRAPH = "openvino_model.xml"
 WEIGHTS = "openvino_model.bin"
-# A multimodal IR has this instead, and a graph for each of its inputs that token ids give.
+# A multimodal IR has this instead, and a graph for each input that is computed from token ids.
 LANGUAGE_GRAPH = "openvino_language_model.xml"
 EMBEDDING_GRAPHS = {
     "inputs_embeds": "openvino_text_embeddings_model.xml",
@@ -60,7 +60,7 @@ def stamp_of(*files: Path) -> Stamp:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    name: str  # the Hub id, or the name of the user's folder
+    name: str  # the Hub id, or the name of the folder, the GGUF file or Ollama's model
     folder: Path  # of the IR
     graph: Path
     weights: Path
@@ -75,9 +75,8 @@ class ModelFiles:
     @property
     def embeddings(self) -> dict[str, Path]:
         """The other graphs of a multimodal IR, by the input that each fills."""
-        found = {name: self.folder / graph for name, graph in EMBEDDING_GRAPHS.items()}
-        is_multimodal = self.graph.name == LANGUAGE_GRAPH
-        return {name: graph for name, graph in found.items() if is_multimodal and graph.exists()}
+        graphs = graphs_in(names_in(self.folder))
+        return {port: self.folder / xml for port, xml in EMBEDDING_GRAPHS.items() if xml in graphs}
 
     @property
     def ir_files(self) -> list[Path]:
@@ -90,7 +89,7 @@ class ModelFiles:
         return self.checkpoint or self.folder
 
     def fingerprint(self, store: Store) -> str | None:
-        """Of the content of the graph and the weights, or None if they have since changed."""
+        """A hash of the IR's content, or None if its files have changed since they were found."""
         with suppress(OSError):
             hashes = list(map(store.content_hash, self.ir_files))
             if stamp_of(self.graph, self.weights) == self.stamp:
@@ -111,7 +110,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def read_list(file: Path) -> list[dict[str, Any]]:
-    """The same, for one that lists objects."""
+    """A JSON file that lists objects; empty if the model has none."""
     items = _read_json(file, [])
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         raise ModelUnavailable(f"{file} does not list JSON objects. Get the model again.")
@@ -132,7 +131,7 @@ def names_in(folder: Path) -> set[str]:
 
 
 def graphs_in(names: Collection[str]) -> list[str]:
-    """Those that text needs, the main one first. None if the model is a checkpoint."""
+    """The IR's graphs that text generation needs, the main one first. Empty for a checkpoint."""
     if GRAPH in names:
         return [GRAPH]
     if LANGUAGE_GRAPH not in names:
@@ -142,7 +141,7 @@ def graphs_in(names: Collection[str]) -> list[str]:
 
 
 def has_weights(names: Collection[str]) -> bool:
-    """Those of a checkpoint or an IR."""
+    """Whether ``names`` are those of a checkpoint or an IR."""
     return bool(graphs_in(names) or _preferred_weights(names))
 
 
@@ -167,7 +166,7 @@ def description_files(names: Collection[str]) -> list[str]:
 
 
 def copy_text_files(checkpoint: Path, export: Path) -> None:
-    """As they are. transformers would save them with its own steps in place of the file's."""
+    """Copies them unchanged. transformers would replace the tokenizer's steps with its own."""
     names = text_files(names_in(checkpoint))
     if TOKENIZER_FILE in names or SENTENCEPIECE_FILE in names:
         for name in set(text_files(names_in(export))) - {GENERATION_CONFIG}:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 _LEAST, _MOST = -8, 7
-# Of the median input's energy. The mean, which is usual, is mostly that of a few huge channels.
+# Added to the Hessian's diagonal, as a share of its median. GPTQ takes the mean, but a few outlier
+# channels dominate that.
 _DAMPING = 0.8
-_OWN_DAMPING = 1e-4  # of each input's own, so that f32 can factor those huge channels
-_SHRINKAGES = (1.05, 1, 0.95, 0.9, 0.85, 0.8, 0.75)  # of a group's range, which are tried
+_OWN_DAMPING = 1e-4  # of each diagonal element, so that Cholesky in f32 survives the outliers
+_SHRINKAGES = (1.05, 1, 0.95, 0.9, 0.85, 0.8, 0.75)  # candidate factors on a group's scale
 _BLOCK = 128
 _CHUNK = 1 << 18  # weights that fit a core's cache
 
@@ -60,7 +61,10 @@ def _factorised(inputs: torch.Tensor, emphasis: torch.Tensor) -> tuple[torch.Ten
 
 
 def _best_scales(matrix: torch.Tensor, importance: torch.Tensor, group: int) -> torch.Tensor:
-    """A scale may be negative, so that a group's largest weight gets the one extra step."""
+    """The scales ``[outputs, groups]`` with the least weighted rounding error.
+
+    A scale may be negative, so that a group's largest weight maps to -8 whatever its sign.
+    """
     groups, importance = matrix.reshape(len(matrix), -1, group), importance.reshape(-1, group)
     full = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / _LEAST
     tried = torch.stack([(full * shrinkage).half().float() for shrinkage in _SHRINKAGES])

@@ -30,7 +30,7 @@ _may_download = ContextVar("may_download", default=True)
 
 
 def downloading(allowed: bool) -> AbstractContextManager[object]:
-    """Within this block, only if that is ``allowed`` does anything ask the Hub."""
+    """Unless ``allowed``, any request to the Hub within this block raises ``ModelUnavailable``."""
     return _may_download.set(allowed)
 
 
@@ -87,7 +87,7 @@ def downloads() -> Iterator[tuple[str, Path]]:
 
 
 def remove(weights: Iterable[Path]) -> int:
-    """Of a download, whose small files stay. Returns the bytes that are freed.
+    """Deletes a download's weights, and leaves its small files. Returns the bytes freed.
 
     A file is a link to its repository's blob, which may link to one that repositories share.
     """
@@ -108,7 +108,7 @@ def remove(weights: Iterable[Path]) -> int:
 
 
 def url_of(hub_id: str) -> str:
-    """Unlike the id, it cannot be taken for a folder."""
+    """The model's URL, which unlike its id cannot be mistaken for a folder."""
     return f"https://huggingface.co/{hub_id}" if "/" in hub_id else hub_id
 
 
@@ -126,11 +126,12 @@ def download_gguf(address: Address) -> Path:
         if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
             gguf.check_architecture(hub_id, architecture)
         log.info("Downloading %s from %s...", chosen, hub_id)
-        return [_fetch(hub_id, part, revision) for part in gguf.parts_of(chosen)][0]  # noqa: RUF015
+        parts = [_fetch(hub_id, part, revision) for part in gguf.parts_of(chosen)]
+    return parts[0]
 
 
 def _snapshot(hub_id: str, revision: str = "main") -> Path | None:
-    """Found by the cache's documented layout, because the client is slow to import."""
+    """A revision's folder, found by the cache's documented layout: the client is slow to import."""
     repository = _cache_folder() / f"models--{hub_id.replace('/', '--')}"
     with suppress(OSError):
         revision = (repository / "refs" / revision).read_text(encoding="utf-8").strip()
@@ -190,7 +191,7 @@ def complete(hub_id: str, folder: Path, store: Store) -> None:
     def ask() -> bytes:
         return json.dumps(sorted(_listing(hub_id, folder.name))).encode()
 
-    try:  # kept, so that a model that never had a template needs no network
+    try:  # the listing is cached, so that a model without a template needs the network only once
         label = f"{hub_id}: the names of its files"
         names = json.loads(store.remember("listings", [hub_id, folder.name], ask, label=label))
         for name in sorted(set(files.text_files(names)) - files.names_in(folder)):
@@ -230,7 +231,7 @@ def _fetch(hub_id: str, name: str, commit: str | None = None) -> Path:
 
 @contextmanager
 def _explaining(hub_id: str) -> Iterator[None]:
-    """Around everything that uses the network."""
+    """Wraps every use of the network: refuses if downloads are off, and explains failures."""
     if not _may_download.get():
         raise ModelUnavailable(f"{hub_id} is not wholly on disk, and downloads are turned off.")
     import httpx

@@ -16,7 +16,7 @@ from pipeline.sources.recommended import spelled_out
 from pipeline.store import Store
 
 _GGUF_TYPE = re.compile(r"[-._](Q\d\w*|B?F16|F32)$", re.IGNORECASE)
-_AS_INT8 = 1.8  # the most by which a GGUF file of four bits grows
+_AS_INT8 = 1.8  # the largest factor by which a 4-bit GGUF file grows when converted to int8
 
 Kind = Literal["checkpoint", "IR", "GGUF", "Ollama"]
 
@@ -35,7 +35,7 @@ class StoredModel:
 
     @property
     def source(self) -> str:
-        """What a pipeline is given."""
+        """The ``model`` argument that loads it."""
         return hub.url_of(self.name) if self.kind in ("checkpoint", "IR") else self.name
 
     @property
@@ -61,7 +61,11 @@ def find_stored(name: str, store: Store) -> StoredModel | None:
 
 
 def meant_by(name: str, names: Sequence[str]) -> str | None:
-    """The same; or else the same but for case and ":latest"; or else what it is short for."""
+    """The one of ``names`` that the user means, or None.
+
+    An exact match comes first, then one that ignores case and ":latest", then the Hub id for a
+    recommended model's short name.
+    """
     if name in names:
         return name
     alike = (n for typed in (name, spelled_out(name)) for n in names if _plain(n) == _plain(typed))
@@ -73,7 +77,7 @@ def _plain(name: str) -> str:
 
 
 def _models(store: Store, may_match: Callable[[str], bool]) -> Iterator[StoredModel]:
-    """Without those that are damaged, or known not to run."""
+    """The models on disk, except those that are damaged or known not to run."""
     exports, downloads = export.by_origin(store), dict(hub.downloads())
     for hub_id in filter(may_match, downloads.keys() | filter(hub.is_hub_id, exports)):
         with suppress(PipelineError, OSError):

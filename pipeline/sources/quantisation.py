@@ -34,7 +34,7 @@ def _int8(model: ov.Model) -> ov.Model:
 
 
 def _on_disk(model: ov.Model, graph: Path) -> ov.Model:
-    """The same, with weights that are mapped and so need not stay in memory."""
+    """Saves the model and reads it back, so that its weights are mapped and can leave memory."""
     ov.save_model(model, graph, compress_to_fp16=False)
     return CORE.read_model(graph)
 
@@ -57,12 +57,12 @@ def _nearest_int4(model: ov.Model, group: int) -> ov.Model:
 
 
 def _refit(model: ov.Model, original: Path, group: int, scratch: Path) -> None:
-    """Experts stay as they are: each sees too few tokens."""
+    """Rounds the int4 projections again with GPTQ, except experts: each sees too few tokens."""
     by_input: dict[ov.Output, list[Projection]] = defaultdict(list)
     for projection in find_projections(model.get_ordered_ops()):
         if projection.format.dtype == "int4" and projection.is_plain_matrix:
             by_input[projection.node.input_value(0)].append(projection)
-    # In int4 the model would show inputs that the fitted one never sees.
+    # Calibrate on an int8 copy. Plainly rounded int4 would distort the activations.
     writer = _on_disk(_int8(CORE.read_model(original)), scratch / "int8.xml")
     nodes = {node.friendly_name: node for node in writer.get_ops()}
     values = [nodes[first.node.friendly_name].input_value(0) for first, *_ in by_input.values()]

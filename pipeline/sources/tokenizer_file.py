@@ -14,7 +14,7 @@ SPACE = "▁"  # how SentencePiece writes one
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """With the added tokens that only the settings declare. It never truncates or pads."""
+    """The folder's tokenizer, with the settings' added tokens. It never truncates or pads."""
     from tokenizers import AddedToken, Tokenizer
 
     file = folder / files.TOKENIZER_FILE

@@ -71,7 +71,7 @@ class Store:
 
     def find(self, kind: str, key: object) -> Path | None:
         """The folder for ``key`` if it is there and undamaged."""
-        folder = self.root / kind / digest(key)
+        folder = self._folder(kind, key)
         try:
             lease = Lease(folder / MANIFEST)
         except OSError:
@@ -124,15 +124,15 @@ class Store:
         return (folder / _VALUE).read_bytes() if folder else None
 
     def forget(self, kind: str, key: object) -> None:
-        """Removes an entry that is wrong, whoever uses it."""
-        self.remove(self.root / kind / digest(key), even_in_use=True)
+        """Removes an entry that is wrong, even if another process is using it."""
+        self.remove(self._folder(kind, key), even_in_use=True)
 
     def release(self) -> None:
         """The caller no longer reads any folder that it was given."""
         self._leases.clear()
 
     def folders(self, kind: str = "[!.]*") -> list[Path]:
-        """Those of every entry, or of one kind, least recently used first."""
+        """The folders of all entries, or of one kind, least recently used first."""
         last_used = {}
         for file in self.root.glob(f"{kind}/*/{MANIFEST}"):
             with suppress(OSError):  # another process has just removed it
@@ -140,7 +140,7 @@ class Store:
         return sorted(last_used, key=last_used.__getitem__)
 
     def entries(self) -> list[Entry]:
-        """In the same order."""
+        """All entries, least recently used first."""
         found = []
         for folder in self.folders():
             with suppress(OSError):
@@ -151,7 +151,7 @@ class Store:
         return found
 
     def remove(self, folder: Path, *, even_in_use: bool = False) -> bool:
-        """Deletes an entry, and says whether it is gone. One that is not stays whole."""
+        """Deletes an entry, and returns whether it is gone. It is never left half deleted."""
         if folder.resolve().parent.parent != self.root.resolve():
             raise InvalidInput(f"{folder} is not an entry of the cache in {self.root}.")
         self._leases.pop(folder, None)
@@ -167,11 +167,11 @@ class Store:
         return remembered_hash(file, self._memos)
 
     def change_stamp(self, file: Path) -> str:
-        """Tells the states of one file apart, and is quick however large the file is."""
+        """A stamp that changes whenever the file does, and is quick however large the file is."""
         return quick_stamp(file, self._memos)
 
     def code_hash(self, files: Iterable[Path]) -> str:
-        """For the key of what these Python sources make."""
+        """A hash of Python sources, to key their results. Comments and layout do not count."""
         return code_hash(files, self._memos)
 
     @cached_property
@@ -182,7 +182,7 @@ class Store:
     def _fetch(self, kind: str, key: object, build: Build, label: str) -> Path:
         if found := self.find(kind, key):
             return found
-        folder = self.root / kind / digest(key)
+        folder = self._folder(kind, key)
         with explaining_failures(self.root), self._locked(folder.name, waiting_for=label):
             if found := self.find(kind, key):
                 return found
@@ -206,6 +206,9 @@ class Store:
             self._leases[folder] = Lease(folder / MANIFEST)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def _folder(self, kind: str, key: object) -> Path:
+        return self.root / kind / digest(key)
 
     def _scratch(self, name: str) -> Path:
         return self.root / ".partial" / f"{name}-{uuid.uuid4().hex[:8]}"

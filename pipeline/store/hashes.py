@@ -26,22 +26,22 @@ def remembered_hash(file: Path, memos: Path) -> str:
     if status.st_size < _WORTH_A_MEMO or not _has_settled(file):
         return read()
     # Not named after the path, which changes when a finished build is moved into place.
-    return _recalled(memos / digest([status.st_dev, status.st_ino]), _change_stamp(file), read)
+    return _memoised(memos / digest([status.st_dev, status.st_ino]), _change_stamp(file), read)
 
 
 def code_hash(files: Iterable[Path], memos: Path) -> str:
-    """Of what Python sources do: their comments, docstrings and layout do not count."""
+    """A hash of the sources' syntax trees, so comments, docstrings and layout do not count."""
     sources = [file.read_text("utf-8") for file in sorted(files)]
     stamp = digest(sources)
-    return _recalled(memos / stamp, stamp, lambda: digest(list(map(_syntax, sources))))
+    return _memoised(memos / stamp, stamp, lambda: digest(list(map(_syntax, sources))))
 
 
 def quick_stamp(file: Path, memos: Path) -> str:
-    """Changes whenever the file does, without reading it in full. A copy gets another."""
+    """Changes whenever the file does, without reading it in full. A copy has another stamp."""
     return _change_stamp(file) if _has_settled(file) else remembered_hash(file, memos)
 
 
-def _recalled(memo: Path, stamp: str, compute: Callable[[], str]) -> str:
+def _memoised(memo: Path, stamp: str, compute: Callable[[], str]) -> str:
     with suppress(OSError, ValueError):
         known_stamp, known_hash = json.loads(memo.read_bytes())
         if known_stamp == stamp and time.time() - memo.stat().st_mtime < _MEMO_SECONDS:

@@ -19,7 +19,7 @@ _LEASE = "lease"
 
 
 class Lease:
-    """Any number of holders may share a file. It may be read-only."""
+    """A shared lock on a file, which may be read-only. It lasts until released or collected."""
 
     def __init__(self, file: Path) -> None:
         descriptor = os.open(file, os.O_RDONLY)
@@ -48,7 +48,7 @@ class ScratchFolder:
     def __init__(self, parent: Path, prefix: str) -> None:
         for folder in parent.glob(prefix + "?" * 8):
             with suppress(OSError):
-                # A new one takes its lease before it holds anything else.
+                # A folder with only a lease file may be new, and not yet locked by its owner.
                 if not folder.is_symlink() and any(f.name != _LEASE for f in folder.iterdir()):
                     with unleased(folder / _LEASE):
                         (folder / _LEASE).unlink(missing_ok=True)  # Windows refuses if it is held

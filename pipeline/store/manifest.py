@@ -32,7 +32,7 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def seal(folder: Path, label: str, hash_of: FileHash) -> None:
-    """Record what the entry holds, and flush it so that a power cut cannot leave it hollow."""
+    """Record what the entry holds, and flush it so that a power cut cannot truncate it."""
     sizes = file_sizes(folder)
     for name in sizes:
         _flush(folder / name)

@@ -8,7 +8,7 @@ _PAUSES = [0.05 * 2**attempt for attempt in range(9)]  # seconds, 25 in all
 
 
 def put_in_place(source: Path, target: Path) -> None:
-    """On Windows, a virus scanner holds new files for a moment, and with them their folder."""
+    """Renames, with retries on Windows, where a virus scanner briefly locks new files."""
     for pause in _PAUSES:
         try:
             source.replace(target)

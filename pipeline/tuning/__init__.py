@@ -1,1 +1,1 @@
-"""Fits a draft head to a model, on text that the model writes itself."""
+"""Training on the CPU: a draft head on a model's own text, or RETRO's layers on documents."""

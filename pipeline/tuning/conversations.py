@@ -15,7 +15,7 @@ from pipeline.reply import Message, Reply
 OPENINGS = tomllib.loads(Path(__file__).with_name("openings.toml").read_text("utf-8"))
 _SHARES = {"chat": 64, "code": 20, "editing": 6, "document": 10}
 _SYSTEM_CHANCE, _FOLLOW_UP_CHANCE, _GREEDY_CHANCE = 0.15, 0.15, 0.5
-_THINKING_CHANCE = 0.3  # so short a reply then holds nothing else
+_THINKING_CHANCE = 0.3  # low, since thinking fills the whole of so short a reply
 _REQUEST_TOKENS, _REPLY_TOKENS = 24, 192
 _SHORTEST_WORD = 5  # letters
 _SHORTEST_TEXT = 64  # tokens, to edit or to ask about
@@ -75,18 +75,20 @@ class Conversations:
     def _unfinished(self, messages: list[Message], text: str) -> list[int]:
         """The chat up to the end of ``text``, before the template closes that turn."""
         first, second = (
-            _whole(self._llm, [*messages, {"role": "user", "content": f"{text} {ending}"}])
+            _encode_whole(self._llm, [*messages, {"role": "user", "content": f"{text} {ending}"}])
             for ending in ("a", "the")
         )
         return first[: max(shared_length(first, second), 1)][-self._llm.max_context // 2 :]
 
 
 def encode(llm: StaticLLMPipeline, messages: list[Message], thinks: bool = False) -> list[int]:
-    """Leaves half of the context for a reply."""
-    return _whole(llm, messages, thinks)[-llm.max_context // 2 :]
+    """A chat's token ids, cut from the left to leave half of the context for a reply."""
+    return _encode_whole(llm, messages, thinks)[-llm.max_context // 2 :]
 
 
-def _whole(llm: StaticLLMPipeline, messages: list[Message], thinks: bool = False) -> list[int]:
+def _encode_whole(
+    llm: StaticLLMPipeline, messages: list[Message], thinks: bool = False
+) -> list[int]:
     if llm.has_chat_template:
         return llm.encode(messages, template_args={"enable_thinking": thinks})
     return llm.encode("".join(f"{message['content']}\n" for message in messages))

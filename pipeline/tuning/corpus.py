@@ -13,7 +13,7 @@ from pipeline.engine.sequence import Sequence
 from pipeline.tuning.conversations import Conversation, Conversations, Job
 
 _AT_ONCE = 48
-_PROMPT_ROWS = 32  # the rest of a prompt costs more to fit on than it teaches
+_PROMPT_ROWS = 32  # only the end of a prompt is kept: the rest is not worth its training time
 _TAPS = 3
 
 
@@ -21,7 +21,7 @@ class Corpus:
     """A row for each token that went through the model. Those of one reply follow each other."""
 
     def __init__(self, folder: Path, hidden_size: int, rows: int) -> None:
-        """Keeps the first ``rows``. Any after them were being written at an interruption."""
+        """Truncates the files to ``rows``. Any later rows are from an interrupted write."""
         self.rows = rows
         self._dtypes = {
             folder / "features.bin": np.dtype((np.float16, (_TAPS, hidden_size))),
@@ -36,12 +36,12 @@ class Corpus:
             os.truncate(file, self.rows * dtype.itemsize)
 
     def features(self, rows: np.ndarray) -> np.ndarray:
-        """``[*rows.shape, taps, hidden_size]``. No mapping stays, so nor do its pages."""
+        """``[*rows.shape, taps, hidden_size]``. The file is unmapped again, to free its pages."""
         (file, dtype), _ = self._dtypes.items()
         return np.memmap(file, dtype, "r", shape=self.rows)[rows]
 
     def tokens(self) -> np.ndarray:
-        """``[rows, 2]``."""
+        """``[rows, 2]``: each row's next token, and its index within its reply."""
         _, (file, dtype) = self._dtypes.items()
         return np.fromfile(file, dtype, self.rows)
 
@@ -57,7 +57,7 @@ class Corpus:
 
 
 def write(llm: StaticLLMPipeline, corpus: Corpus, seed: str) -> Generator[None]:
-    """Adds to ``corpus`` for as long as it is iterated. ``llm`` has been tapped."""
+    """Adds replies to ``corpus`` while it is iterated. ``llm`` must have its layers tapped."""
     conversations = Conversations(llm, seed)
     running: dict[Sequence, Conversation] = {}
 

@@ -17,16 +17,17 @@ from pipeline.tuning.network import Network
 from pipeline.tuning.optimiser import Optimiser
 
 _TOKENS = 8192  # the commonest, which are all that the head can guess
-_RAREST = 1e-5  # how often the rarest of those occurs, which an earlier head's are credited with
+_RAREST = 1e-5  # the frequency that is assumed for each token of an earlier head's vocabulary
 _SLICES, _SLICE_ROWS = 16, 192  # of a batch
+_BATCH_ROWS = _SLICES * _SLICE_ROWS
 _SLICES_AT_ONCE = 4
 _DRAFTS = 3
 _SAMPLE_ROWS = 8192  # for the features' means and spreads
 _RATES, _WEIGHT_DECAY = (0.025, 0.003), 0.15
-_NOISE = 0.3  # on the features, against learning the corpus by heart
-_REGRESSION = 1.0
+_NOISE = 0.3  # added to the features, against overfitting
+_REGRESSION = 1.0  # the weight of the loss on the final state, beside the cross-entropy
 _TEACHER_TEMPERATURE = 0.8
-_JUDGED_EVERY = 8
+_SCORED_EVERY = 8  # the accuracy that is shown samples one row in so many
 _HELD_OUT_SHARE = 1 / 16  # of the corpus, up to one batch
 
 
@@ -39,10 +40,10 @@ class Fit:
         seed: int,
         earlier: HeadWeights | None,
     ) -> None:
-        """Goes on from an ``earlier`` head, the more gently the more text that one has seen."""
+        """Continues from an ``earlier`` head, with the rates scaled by the share of new text."""
         self._shape, self._tables, self._seed = shape, tables, seed
         self._corpus, self._tokens = corpus, corpus.tokens()
-        held_out = min(math.ceil(corpus.rows * _HELD_OUT_SHARE), _SLICES * _SLICE_ROWS)
+        held_out = min(math.ceil(corpus.rows * _HELD_OUT_SHARE), _BATCH_ROWS)
         self._fitted_rows = max(corpus.rows - held_out, 1)
         self._held_out = np.arange(corpus.rows - held_out, corpus.rows)
         counts = np.bincount(self._tokens[:, 0], minlength=shape.vocabulary)
@@ -73,12 +74,7 @@ class Fit:
 
     @property
     def epochs(self) -> float:
-        return (
-            self.optimiser.steps
-            * _SLICES
-            * _SLICE_ROWS
-            / max(self._fitted_rows, _SLICES * _SLICE_ROWS)
-        )
+        return self.optimiser.steps * _BATCH_ROWS / max(self._fitted_rows, _BATCH_ROWS)
 
     def step(self, done: float) -> str:
         # Small parts keep their logits in the CPU's caches, and need no fresh pages.
@@ -95,7 +91,8 @@ class Fit:
         for rows in np.resize(self._held_out, (slices, 1, _SLICE_ROWS + _DRAFTS)):
             predicted, _, teacher = next(self._drafts(rows, noise=0))
             chosen = self._logits(predicted).argmax(1, keepdim=True)
-            scores.append(teacher.gather(1, chosen).float() + 0 * predicted[:, :1])  # a NaN shows
+            # Adding 0 * predicted carries a NaN into the score. argmax alone would hide it.
+            scores.append(teacher.gather(1, chosen).float() + 0 * predicted[:, :1])
         return float(torch.cat(scores).mean())
 
     def head(self, made_with: dict[str, object]) -> HeadWeights:
@@ -105,7 +102,7 @@ class Fit:
         return HeadWeights(self._shape, tensors | self._network.tensors(), made_with)
 
     def _batch_rows(self) -> np.ndarray:
-        """``[slices, rows]``. An epoch takes each slice once, and cuts them somewhere new."""
+        """``[slices, rows]`` of the corpus. Each epoch shuffles and shifts the slices."""
         rows = self._fitted_rows
         count = max(rows // _SLICE_ROWS, _SLICES)
         epoch, batch = divmod(self.optimiser.steps, count // _SLICES)
@@ -149,7 +146,7 @@ class Fit:
         return functional.linear(predicted.to(self._dtype), output, bias.to(self._dtype))
 
     def _add_gradients(self, rows: np.ndarray) -> tuple[int, int]:
-        """Counts the right first drafts, and all."""
+        """Accumulates gradients. Of a sample of first drafts, counts the correct ones and all."""
         output, bias = self._network.output, self._network.bias
         loss, right = torch.zeros(()), (0, 0)
         for step, (predicted, final, expected) in enumerate(self._drafts(rows, _NOISE)):
@@ -157,11 +154,11 @@ class Fit:
             with torch.no_grad():
                 found = self._logits(predicted).softmax(1)
                 if not step:  # on some rows, since that takes long
-                    hits = found[::_JUDGED_EVERY].argmax(1) == expected[::_JUDGED_EVERY].argmax(1)
+                    hits = found[::_SCORED_EVERY].argmax(1) == expected[::_SCORED_EVERY].argmax(1)
                     right = int(hits.sum()), len(hits)
                 errors = found.sub_(expected)
             loss = loss + (predicted * (errors @ output)).sum() + bias @ errors.sum(0).float()
             distance = functional.smooth_l1_loss(predicted, final, reduction="sum")
             loss = loss + _REGRESSION * distance / final.shape[1]
-        (loss / (_SLICES * _SLICE_ROWS)).backward()
+        (loss / _BATCH_ROWS).backward()
         return right

@@ -13,7 +13,7 @@ _ROPE_BASE = 1000.0
 
 class Network(nn.Module):
     def __init__(self, shape: HeadShape, output: Tensor, final_mean: Tensor, final_size: Tensor):
-        """``output`` has the model's rows for the head's tokens. They stay as they are."""
+        """``output`` has the frozen rows of the model's output layer for the head's tokens."""
         super().__init__()
         self.shape, size = shape, shape.hidden_size
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
@@ -27,9 +27,10 @@ class Network(nn.Module):
         )
         self.gains = nn.ParameterDict({name: torch.ones(size) for name in NORMS})
         # It predicts the model's final hidden state, in units of each channel's own spread.
-        self.output = (output - output.mean(0)) * final_size  # no softmax sees what all share
+        centred = output - output.mean(0)  # softmax ignores an offset that all logits share
+        self.output = centred * final_size
         self._final_size = final_size
-        self.bias = nn.Parameter((output - output.mean(0)) @ final_mean)
+        self.bias = nn.Parameter(centred @ final_mean)
         self.frequencies = _ROPE_BASE ** -(torch.arange(0, shape.head_size, 2) / shape.head_size)
 
     def forward(
@@ -82,7 +83,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def load(self, tensors: Tensors, token_ids: np.ndarray) -> None:
-        """From what ``tensors`` gave, perhaps for other tokens than this head's ``token_ids``."""
+        """Loads a result of ``tensors()``, whose vocabulary may differ from ``token_ids``."""
         for name, matrix in self.matrices.items():
             matrix.copy_(torch.tensor(tensors[name] * tensors[f"{name}.scale"]))
         for name, gain in self.gains.items():

@@ -31,9 +31,9 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, done: float, share: float = 1) -> None:
-        """With so much of the run done, at a ``share`` of the rates.
+        """One update. The rates are scaled by ``share``, and decay as ``done`` goes from 0 to 1.
 
-        torch's own Muon always computes in bf16, which most laptops' CPUs lack.
+        Muon is written out because torch's always computes in bf16, which most laptops' CPUs lack.
         """
         self.steps += 1
         share *= min(self.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.01)
@@ -53,7 +53,7 @@ class Optimiser:
             torch.save(state, stream)
 
     def restore(self, file: Path) -> bool:
-        """False if a power cut has left no whole file."""
+        """Returns False if the checkpoint is missing or damaged, as after a power cut."""
         try:
             self.steps, network, adam, self._velocities = torch.load(file, weights_only=True)
         except OSError, EOFError, RuntimeError, UnpicklingError:

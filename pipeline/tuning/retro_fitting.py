@@ -33,7 +33,7 @@ def load_frozen(checkpoint: Path) -> Any:
 
 
 class RetroFit:
-    """A window never reads its own document, and one that is fitted reads no held-out one."""
+    """A window never retrieves from its own document, nor in training from a held-out one."""
 
     def __init__(
         self, shape: RetroShape, model: Any, passages: Passages, held_out: set[int], seed: int
@@ -72,7 +72,7 @@ class RetroFit:
 
     @torch.no_grad()
     def trials(self) -> Iterator[list[float]]:
-        """For held-out windows: the loss with their neighbours, with another's, and with none."""
+        """For held-out windows: the loss with their own neighbours, random ones, and none."""
         random = np.random.default_rng(self._seed)
         candidates = filter(None, map(self._windows_of, sorted(self._held_out)))
         for window in (own[random.integers(len(own))] for own in candidates):
@@ -82,7 +82,7 @@ class RetroFit:
             yield [float(self._losses(window, each).mean()) for each in given]
 
     def _losses(self, window: range, neighbours: Tensor | None) -> Tensor:
-        """Of the tokens after the first chunk."""
+        """The cross-entropy of each token after the window's first chunk."""
         tokens, model, chunk = self._tokens(window), self._model, self.network.shape.chunk
         with nullcontext() if neighbours is None else self.network.reading(model, neighbours):
             states = model.model(tokens.clamp(min=0)[None], use_cache=False).last_hidden_state[0]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from pipeline.graph.retro import ENCODER_LAYERS, EPSILON, MLP_RATIO, Tensors, distance_bias
 from pipeline.graph.spec import RetroShape
 
-# Fitting goes back through every layer above the first of these, so they are near the end.
+# Near the end, because backpropagation runs through every layer above the first of these.
 _LAYERS_FROM_THE_END = (6, 3, 1)
 
 
@@ -33,7 +33,7 @@ class Attention(nn.Module):
         self.key, self.value = nn.Linear(source, width), nn.Linear(source, width)
 
     def forward(self, rows: Tensor, source: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Both are ``[batch, rows, width]``."""
+        """``rows`` attend to ``source``. Both are ``[batch, tokens, channels]``."""
         parts = self.query(rows), self.key(source), self.value(source)
         query, key, value = (p.unflatten(2, (self._heads, -1)).transpose(1, 2) for p in parts)
         mixed = functional.scaled_dot_product_attention(query, key, value, bias)
@@ -52,7 +52,10 @@ class EncoderLayer(nn.Module):
         self._bias = torch.from_numpy(distance_bias(shape))
 
     def forward(self, hidden: Tensor, chunks: Tensor) -> Tensor:
-        """``hidden`` has each neighbour by itself, and ``chunks`` each chunk."""
+        """``hidden`` is ``[all neighbours, retrieved, width]``.
+
+        ``chunks`` is ``[all chunks, chunk, hidden_size]``.
+        """
         normed = self.attention_norm(hidden)
         hidden = hidden + self.attention(normed, normed, self._bias)
         if self.cross and self.cross_norm:
@@ -62,7 +65,7 @@ class EncoderLayer(nn.Module):
 
 
 class ChunkedCrossAttention(nn.Module):
-    unit: Tensor  # the gate's, for each channel: the residual stream is far larger than 1
+    unit: Tensor  # a fixed scale on each channel's gate, as the residual stream is far above 1
 
     def __init__(self, shape: RetroShape) -> None:
         super().__init__()

@@ -14,17 +14,17 @@ from torch.nn import functional
 from pipeline.graph.retro import EPSILON
 from pipeline.tuning.retro_network import RetroNetwork, after_attention
 
-_RIDGE = 0.05  # beside features of unit variance
+_RIDGE = 0.05  # regularises the regression for the queries, whose features have unit variance
 _SHARPNESS = 2.0  # of the queries
 _BOOST = 0.7  # in the logit of a token that all heads of a layer attend to
-_SMALL = 0.1  # the other paths, beside torch's defaults
+_SMALL = 0.1  # scales torch's initial weights on the paths that do not copy
 
 
 @torch.no_grad()
 def start_as_copier(network: RetroNetwork, model: Any, windows: list[Tensor]) -> None:
     """``windows`` are token ids from the documents."""
     shape, size = network.shape, network.shape.head_size
-    own = shape.width - size  # the channels of a token's own embedding. The rest are the last's.
+    own = shape.width - size  # channels for a token's embedding; the rest are the previous token's
     rows = model.get_output_embeddings().weight
     centred = rows - rows.mean(0)
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(rows))
@@ -46,16 +46,18 @@ def start_as_copier(network: RetroNetwork, model: Any, windows: list[Tensor]) ->
     first.output.weight[own:, :size] = torch.eye(size)
 
     head, channel = torch.arange(shape.width) // size, torch.arange(shape.width) % size
-    is_last = channel < size // 2
+    is_previous = channel < size // 2
     in_key = torch.where(
-        is_last, (head * size // 2 + channel) % size, (head * size // 2 + channel + size // 2) % own
+        is_previous,
+        (head * size // 2 + channel) % size,
+        (head * size // 2 + channel + size // 2) % own,
     )
     in_value = torch.arange(shape.width) % own
     streams, final_size = _sample(model, shape.layers, windows)
     now, following = (
         torch.cat([each[part] for each in windows]) for part in (slice(1, -1), slice(2, None))
     )
-    targets = torch.where(is_last, codes[now][:, in_key], codes[following][:, in_key])
+    targets = torch.where(is_previous, codes[now][:, in_key], codes[following][:, in_key])
     to_logits = whitening[:, in_value] / model.model.norm.weight.abs().clamp(min=0.1)[:, None]
     to_logits *= model.model.norm.weight.sign()[:, None] * _BOOST * final_size / shape.width
 
@@ -67,7 +69,7 @@ def start_as_copier(network: RetroNetwork, model: Any, windows: list[Tensor]) ->
         query = torch.linalg.solve(covariance, features.T @ targets / len(features))
         attention, identity = layer.attention, torch.eye(shape.width)
         attention.query.weight[:] = _SHARPNESS * query.T
-        attention.key.weight[:] = identity[in_key + own * is_last]
+        attention.key.weight[:] = identity[in_key + own * is_previous]
         attention.value.weight[:] = identity[in_value]
         layer.unit[:] = to_logits.norm(dim=1) + 1e-12
         attention.output.weight[:] = to_logits / layer.unit[:, None]
@@ -76,7 +78,7 @@ def start_as_copier(network: RetroNetwork, model: Any, windows: list[Tensor]) ->
 def _sample(
     model: Any, layers: tuple[int, ...], windows: list[Tensor]
 ) -> tuple[list[Tensor], Tensor]:
-    """Each layer's standardised states, and the usual size of the last one.
+    """The standardised states at each of ``layers``, and the median RMS of the final state.
 
     A text's first token is left out, because its state is unlike any other.
     """

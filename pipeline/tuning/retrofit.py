@@ -28,10 +28,10 @@ from pipeline.sources import ModelFiles
 from pipeline.store import Store, digest
 from pipeline.store.renaming import put_in_place
 from pipeline.text.tokenizer import Tokenizer
-from pipeline.tuning.schedule import Progress, Schedule, alone, check_torch
+from pipeline.tuning.schedule import Progress, Schedule, check_torch, exclusive_lock
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-SCORING = "Scoring"  # by then the folder is whole
+SCORING = "Scoring"  # the progress label after the result has been written
 
 # These add attention's result straight to the residual stream.
 _FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -62,10 +62,10 @@ def retrofit(
     seed: int,
     progress: Progress,
 ) -> Retrofitted:
-    """Goes on from an interrupted run. ``options`` name the model. A document is name and text."""
+    """Resumes an interrupted run. ``options`` name the model. A document is ``(name, text)``."""
     check_torch("Retrofitting a model")
     folder, store = folder_of(out), Store(options["cache_dir"])
-    _check_free(folder)
+    _check_unused(folder)
     texts = _distinct(documents)
     files = cpu_profile({}).obtain(options["model"], options["weights"], store)
     _check_model(files)
@@ -123,14 +123,14 @@ def retrofit(
 
 
 def _distinct(documents: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """A copy of a document would let it be predicted from itself."""
+    """Drops duplicate texts, since a document could otherwise retrieve its own copy."""
     names: dict[str, str] = {}
     for name, text in documents:
         names.setdefault(text, name)
     return {name: text for text, name in names.items()}
 
 
-def _check_free(folder: Path) -> None:
+def _check_unused(folder: Path) -> None:
     if (
         folder.exists()
         and not (folder / _WORK).is_dir()
@@ -199,11 +199,11 @@ def _embed(
 
 @contextmanager
 def _work_folder(folder: Path, key: str) -> Iterator[Path]:
-    """What a run with other documents or another model has left is dropped."""
+    """A locked folder for this run. Those of runs with another ``key`` are deleted."""
     work = folder / _WORK / key
     try:
         work.mkdir(parents=True, exist_ok=True)
-        with alone(work.parent / "lock", f"writing to {folder}"):
+        with exclusive_lock(work.parent / "lock", f"writing to {folder}"):
             for other in work.parent.iterdir():
                 if other.is_dir() and other != work:
                     shutil.rmtree(other)

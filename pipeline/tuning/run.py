@@ -20,7 +20,7 @@ from pipeline.graph.draft_head import HeadShape
 from pipeline.store import Store, digest
 from pipeline.store.failures import explaining_failures
 from pipeline.tuning.corpus import Corpus, write
-from pipeline.tuning.schedule import Progress, Schedule, alone, check_torch
+from pipeline.tuning.schedule import Progress, Schedule, check_torch, exclusive_lock
 from pipeline.tuning.trial import Trial, try_head
 
 _WRITING_SHARE, _FITTING_SHARE = 0.62, 0.36  # of the time. The trial has the rest.
@@ -29,7 +29,7 @@ _MOST_EPOCHS = 8
 _WRITING_ROWS = 64
 _FITTING_BYTES, _BYTES_PER_CHANNEL = 1 << 30, 1 << 20  # torch and a batch; weights and optimiser
 
-TIMING = "Timing"  # by then the head is stored
+TIMING = "Timing"  # the progress label after the head has been stored
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress)
     check_torch("Fitting a draft head")
     options = options | {"device": "CPU"}
     writing: dict[str, Any] = options | {"speculate": False, "prefill_rows": _WRITING_ROWS}
-    seconds = 60 * minutes * (1 - _WRITING_SHARE - _FITTING_SHARE)
+    trial_seconds = 60 * minutes * (1 - _WRITING_SHARE - _FITTING_SHARE)
     with StaticLLMPipeline(**writing) as llm:
         name, store, key = llm.name, llm._store, llm._files.fingerprint(llm._store)
         with _work_folder(store, key, seed, name) as folder:
@@ -58,9 +58,9 @@ def tune(options: dict[str, Any], minutes: float, seed: int, progress: Progress)
             shutil.rmtree(folder)
     assert file
     tokens = head_file.read(file, "signature").tokens
-    progress(TIMING, 60 * minutes - seconds)
+    progress(TIMING, 60 * minutes - trial_seconds)
     with StaticLLMPipeline(**options, draft=file) as drafting:
-        return Tuned(name, file, tokens, head is not None, try_head(drafting, seconds))
+        return Tuned(name, file, tokens, head is not None, try_head(drafting, trial_seconds))
 
 
 class _Run:
@@ -98,7 +98,7 @@ class _Run:
     def head(self) -> HeadWeights | None:
         """None if it is no better than the earlier one."""
         self._write(60 * self._minutes * _WRITING_SHARE)
-        self._llm.close()  # its memory is for fitting now
+        self._llm.close()  # frees its memory for fitting
         return self._fit(60 * self._minutes * _FITTING_SHARE)
 
     def _write(self, seconds: float) -> None:
@@ -116,7 +116,7 @@ class _Run:
                 self._progress(f"Writing ({corpus.rows:,} tokens)", spent)
 
     def _fit(self, seconds: float) -> HeadWeights | None:
-        from pipeline.tuning.fitting import Fit  # only now, for torch's memory
+        from pipeline.tuning.fitting import Fit  # torch loads after the model is freed
 
         checkpoint = self._folder / f"fit-after-{self._earlier_tokens}.pt"
         fit = Fit(self._shape, self._corpus, self._tables, self._seed, self._earlier)
@@ -133,7 +133,7 @@ class _Run:
 
 
 def _keep(head: HeadWeights, store: Store, model_key: object, name: str) -> Path:
-    """Replaces the heads of these weights that were fitted on less text."""
+    """Stores the head, and removes this model's heads that were fitted on no more text."""
     label = f"{name}: draft head {digest(model_key)[:8]}"
     earlier = [entry.path for entry in store.entries() if entry.label == label]
     folder = store.fetch(
@@ -154,5 +154,5 @@ def _work_folder(store: Store, model_key: object, seed: int, name: str) -> Itera
     folder = store.root / ".tuning" / digest([model_key, seed])
     with explaining_failures(store.root):
         folder.mkdir(parents=True, exist_ok=True)
-        with alone(folder.with_name(f"{digest(model_key)}.lock"), f"tuning {name}"):
+        with exclusive_lock(folder.with_name(f"{digest(model_key)}.lock"), f"tuning {name}"):
             yield folder

@@ -31,7 +31,7 @@ class Fitting(Protocol):
     def epochs(self) -> float: ...
 
     def step(self, done: float) -> str:
-        """One batch, with so much of the run done. Says how it went."""
+        """Trains on one batch, with ``done`` from 0 to 1. Returns a status to display."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Schedule:
             self.state = _State()
 
     def note(self, **changes: Any) -> None:
+        """Updates the state, and saves it atomically."""
         self.state = replace(self.state, **changes)
-        (draft := self._file.with_suffix(".new")).write_text(
-            json.dumps(asdict(self.state)), "utf-8"
-        )
+        draft = self._file.with_suffix(".new")
+        draft.write_text(json.dumps(asdict(self.state)), "utf-8")
         put_in_place(draft, self._file)
 
     def fit(self, fit: Fitting, checkpoint: Path, seconds: float, most_epochs: float) -> None:
@@ -79,7 +79,7 @@ def check_torch(task: str) -> None:
 
 
 @contextmanager
-def alone(lock_file: Path, doing: str) -> Iterator[None]:
+def exclusive_lock(lock_file: Path, doing: str) -> Iterator[None]:
     try:
         lock = FileLock(lock_file).acquire(blocking=False)
     except TimeoutError:

@@ -17,7 +17,7 @@ class Trial:
 
 
 def try_head(llm: StaticLLMPipeline, seconds: float) -> Trial:
-    """Each request is answered both ways in turn, and at least one is."""
+    """Answers requests with and without drafts in turn, for ``seconds`` but at least once."""
     llm.prepare()
     with llm._driver.between_steps() as engine:
         sources = engine.sources
@@ -26,9 +26,11 @@ def try_head(llm: StaticLLMPipeline, seconds: float) -> Trial:
     end = time.monotonic() + seconds
     for number, request in enumerate([OPENINGS["trial"][-1], *OPENINGS["trial"]]):
         prompt = encode(llm, [{"role": "user", "content": request}])
-        for replies, engine.sources in ((drafted, sources), (plain, None)):
+        for replies, draft_sources in ((drafted, sources), (plain, None)):
+            engine.sources = draft_sources
             reply = llm.generate(prompt, temperature=0, max_new_tokens=_TOKENS, ignore_eos=True)
-            replies += [reply] if number else []  # the first compiles what the others use
+            if number:  # the first request is a warm-up, which compiles what the others use
+                replies.append(reply)
             llm.reset()
         if number and time.monotonic() > end:
             break

@@ -37,7 +37,9 @@ def as_exported(converted: ov.Model, model: GgufModel) -> ov.Model:
     builder = _Builder(model)
     _drop_fourth_axis(converted, given, builder.tokens)
     for node in of_type(converted.get_ops(), "Power"):
-        if source(node).get_type_name() == "Sqrt":  # the NPU's plugin knows a norm by its division
+        if (
+            source(node).get_type_name() == "Sqrt"
+        ):  # the NPU's plugin matches a norm by its division
             redirect(node, ops.divide(floats(1), source(node)))
     for attention in attentions:
         builder.replace(attention)
@@ -97,7 +99,7 @@ class _Builder:
         redirect(merged, ops.reshape(ops.transpose(attended, _BY_TOKEN), [0, 0, width], True))
 
     def _cached(self, rows: ov.Node, heads: int) -> ov.Node:
-        """Every token's, for each of the query's heads."""
+        """Appends ``rows`` to a new cache. Returns ``[batch, heads, tokens, size]``."""
         _, kv_heads, _, size = (d.get_min_length() for d in rows.get_output_partial_shape(0))
         info = VariableInfo()
         info.data_shape, info.data_type = ov.PartialShape([-1, kv_heads, -1, size]), ov.Type.f32
@@ -128,7 +130,7 @@ class _Builder:
 
 
 def _new_rows(update: ov.Node) -> ov.Node:
-    """What it writes into a cache, before that is rounded to fp16."""
+    """The rows that ``update`` writes into a cache, before rounding to fp16."""
     return source(behind(source(update, 2), "Reshape"))
 
 

@@ -26,7 +26,7 @@ def check_architecture(name: str, architecture: object) -> None:
 
 
 def check_type(file: str) -> None:
-    """As far as its name tells, to save its download."""
+    """Refuses an unsupported quantisation by the file's name, before it is downloaded."""
     if found := re.search(r"[-._]([IT]Q\d\w*)$", model_name(file), re.IGNORECASE):
         raise UnsupportedModel(f"{found[1]} weights do not run here. Choose {_USUAL_TYPE}.")
 
@@ -37,7 +37,7 @@ def is_gguf(file: Path) -> bool:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each. A projector for images is no model."""
+    """The first file of each model. Image projectors and importance matrices are left out."""
     files = (PurePosixPath(name) for name in names if name.lower().endswith(".gguf"))
     wanted = (f for f in files if not re.search(r"^\.|mmproj|^imatrix", f.name, re.IGNORECASE))
     return sorted({parts_of(str(file))[0] for file in wanted})

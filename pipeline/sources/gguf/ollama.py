@@ -36,7 +36,7 @@ def find(name: str) -> Path | None:
 
 
 def manifests() -> Iterator[tuple[str, Path]]:
-    """With the name of each."""
+    """The name and the manifest of each of Ollama's models."""
     for root in _roots():
         for manifest in root.glob("manifests/*/*/*/*"):
             host, owner, model, tag = manifest.parts[-4:]
@@ -45,7 +45,7 @@ def manifests() -> Iterator[tuple[str, Path]]:
 
 
 def checked_weights(name: str, manifest: Path) -> Path:
-    """Refuses what the manifest shows not to run."""
+    """The model's GGUF file. Raises if the manifest shows that the model cannot run."""
     layers = _layers(manifest)
     if family := read_settings(_blob(manifest, layers.get("config", ""))).get("model_family"):
         check_architecture(name, family)
@@ -59,7 +59,7 @@ def _roots() -> Iterator[Path]:
 
 
 def _layers(manifest: Path) -> dict[str, str]:
-    """The digest of each, by its type."""
+    """The digest of each layer of a manifest, by media type."""
     settings = read_settings(manifest)
     layers, config = settings.get("layers"), settings.get("config")
     listed = [each for each in layers if isinstance(each, dict)] if isinstance(layers, list) else []

@@ -18,7 +18,7 @@ _USUAL_YARN = {
     f"rope.scaling.yarn_{name}": value
     for name, value in {"beta_fast": 32, "beta_slow": 1, "attn_factor": 1, "ext_factor": 1}.items()
 }
-# The front end passes over any other tensor without a word.
+# The front end silently ignores any other tensor.
 _KNOWN_TENSOR = re.compile(
     r"(token_embd|output|output_norm|rope_freqs|rope_factors_(long|short))\.weight"
     r"|blk\.\d+\.attn_(q|k|v|qkv|output)\.(weight|bias)"
@@ -41,7 +41,7 @@ class GgufModel:
         return default if field is None else field.contents()
 
     def setting(self, key: str, default: Any = None) -> Any:
-        """One of the architecture's."""
+        """The value of ``<architecture>.<key>``."""
         return self.get(f"{self.architecture}.{key}", default)
 
     def keys(self) -> list[str]:

@@ -96,12 +96,12 @@ def by_head(rows: ov.Node, heads: int, size: int) -> ov.Node:
 
 
 def _cosines(rows: ov.Node) -> list[ov.Node]:
-    """Those between a projection and ``rows``."""
+    """The Cos nodes between a projection and ``rows``."""
     return of_type(upstream([rows], stop=lambda node: node.get_type_name() == "MatMul"), "Cos")
 
 
 def _reorder_outputs(node: ov.Node, order: np.ndarray) -> None:
-    """Of a projection, with or without a bias."""
+    """Permutes the output channels of a projection, and of its bias if it has one."""
     (projection,) = find_projections([behind(node, "Add")])
     bias = behind(source(node, 1), "Convert") if node.get_type_name() == "Add" else None
     for constant in filter(

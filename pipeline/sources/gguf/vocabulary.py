@@ -15,7 +15,7 @@ from pipeline.sources import files
 from pipeline.sources.gguf.reading import GgufModel
 from pipeline.sources.tokenizer_file import from_sentencepiece, surrounded_by
 
-# A file only names the rules by which its tokenizer cuts text into words.
+# A GGUF file only names its pre-tokenizer, so the patterns are kept here.
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -105,7 +105,7 @@ def _sentencepiece(model: GgufModel, tokens: list[str], kinds: list[int]) -> Tok
     proto.normalizer_spec.remove_extra_whitespaces = False
     scores = _setting(model, "scores") or [0] * len(tokens)
     for text, score, kind in zip(tokens, scores, kinds, strict=True):
-        # The caller adds the others, with more that it knows of them.
+        # Special tokens stay UNUSED here. The caller adds them, with their stripping rules.
         proto.pieces.add(
             piece=text, score=score, type=kind if kind == TokenType.NORMAL else TokenType.UNUSED
         )

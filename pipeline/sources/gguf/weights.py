@@ -65,19 +65,19 @@ def _converted(
 def _scales(rows: np.ndarray, wanted: WeightFormat) -> np.ndarray:
     least, most = rows.min(-1, keepdims=True), rows.max(-1, keepdims=True)
     largest = np.where(most > -least, most, least)
-    # In int4 the largest weight gets the one extra step, whatever its sign.
+    # In int4 the largest weight maps to -8, whatever its sign, so a scale may be negative.
     scales = (largest / -8 if wanted.dtype == "int4" else np.abs(largest) / 127).astype(np.float16)
     return np.where(scales == 0, np.finfo(np.float16).smallest_subnormal, scales)
 
 
 def _decompressed(stored: ov.Node, scale: ov.Node | None) -> ov.Node:
-    """In the exporter's form, by which the NPU's plugin knows weights."""
+    """Dequantises in the exporter's pattern, which is what the NPU's plugin matches."""
     weights = stored if scale is None else ops.multiply(ops.convert(stored, "f16"), scale)
     weights = reshape(weights, stored.shape[0], -1) if len(stored.shape) == 3 else weights
     return ops.convert(weights, "f32")
 
 
 def _on_disk(shape: tuple[int, ...], dtype: type, scratch: Path) -> np.ndarray:
-    """Memory need then not hold the model twice."""
+    """An array backed by a temporary file, so that memory need not hold the model twice."""
     with tempfile.TemporaryFile(dir=scratch) as file:
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape))

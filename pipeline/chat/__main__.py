@@ -17,7 +17,7 @@ def main() -> int | None:
     args = parse_arguments()
     options = generation_options(args)
     if args.batch is not None:
-        from pipeline.chat.batch import run_batch  # which a chat need not import
+        from pipeline.chat.batch import run_batch  # imported only for a batch
 
         return run_batch(args, options)
     documents = [text for path in args.file for text in as_messages(path)]

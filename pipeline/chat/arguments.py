@@ -21,7 +21,7 @@ NUMBERS = {
     "frequency_penalty": (float, "the same, for each time that the reply has it"),
     "seed": (int, "makes sampled replies repeatable"),
 }
-_OTHER_NAMES = {"num_predict": "max_new_tokens", "repeat_penalty": "repetition_penalty"}
+_OLLAMA_NAMES = {"num_predict": "max_new_tokens", "repeat_penalty": "repetition_penalty"}
 _SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
 
 
@@ -104,10 +104,10 @@ def generation_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def changed_options(options: dict[str, Any], setting: str) -> dict[str, Any]:
-    """After a setting such as "temperature 0.5". Ollama's spellings work too."""
+    """``options`` with a setting such as "temperature 0.5" applied. Ollama's spellings work too."""
     name, _, text = setting.removeprefix("parameter ").strip().partition(" ")
     name, text = name.lstrip("-").replace("-", "_").lower(), text.strip()
-    name = _OTHER_NAMES.get(name, name)
+    name = _OLLAMA_NAMES.get(name, name)
     value: Any = None
     if name == "nothink":
         name, text = "think", "off"

@@ -27,7 +27,7 @@ from pipeline.cli.documents import STANDARD_INPUT, read_text
 log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 500_000_000
-# Replies wait for the lines before them. An interruption costs no more than so many.
+# Results are written in order, so a finished one may wait. An interruption loses at most this many.
 _MOST_UNWRITTEN = 64
 _RESULT_FIELDS = {"key", "line", "text", "reasoning", "finish_reason", "passages", "error"}
 _FORMS = 'a JSON string, a list of messages, or an object with "prompt" or "messages"'
@@ -40,7 +40,7 @@ class Item:
     line: int
     prompt: Any  # a user's text, or messages
     labels: Record  # the line's other fields, which its result repeats
-    key: str  # stands for the line and the settings, so that only the same work is resumed
+    key: str  # a hash of the line and the settings, so that only the same work is resumed
 
 
 def run_batch(args: Namespace, options: Record) -> int:
@@ -55,7 +55,8 @@ def run_batch(args: Namespace, options: Record) -> int:
             with open_pipeline(args) as llm:
                 if not llm.has_chat_template:
                     options = {"max_new_tokens": BASE_MODEL_REPLY} | options
-                llm.stream(_prompt(llm, ".", args.system), **options).close()  # checks them
+                # A stream checks its arguments at once, so a bad option fails here, not per line.
+                llm.stream(_prompt(llm, ".", args.system), **options).close()
                 errors += _answer(llm, items, done, out, args.system, options)
     if errors:
         log.warning('%d of the prompts failed. Their lines have "error" instead of "text".', errors)
@@ -93,7 +94,7 @@ def _output_for(batch: str, output: str | None) -> Path | None:
 
 @contextmanager
 def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, list[Record]]]:
-    """The file to add to, and the results that it has."""
+    """The file to append to, and the results that it has. A half-written last line is removed."""
     if path is None:
         yield sys.stdout.buffer, []
         return
@@ -101,7 +102,9 @@ def _resumed(path: Path | None, items: list[Item]) -> Iterator[tuple[BinaryIO, l
         with FileLock(f"{path}.lock", timeout=0), path.open("a+b") as file:
             file.seek(0)
             *lines, cut_short = file.read().split(b"\n")
-            starts = [*map(_start_of, items), b"\n"]  # no line begins with the last
+            # Each line must begin with its item's key, and a half-written one as far as it goes.
+            # No line begins with a line break, so the last entry refuses any surplus line.
+            starts = [*map(_start_of, items), b"\n"]
             if not (
                 all(map(bytes.startswith, lines, starts, strict=False))
                 and all(map(eq, cut_short, starts[len(lines)], strict=False))
@@ -130,9 +133,9 @@ def _answer(
 ) -> int:
     """Returns the number of lines that got an error instead of a reply."""
 
-    async def result_of(item: Item, places: asyncio.Semaphore) -> Record:
+    async def result_of(item: Item, running: asyncio.Semaphore) -> Record:
         try:
-            async with places:
+            async with running:
                 reply = await llm.agenerate(_prompt(llm, item.prompt, system), **options)
         except (InvalidInput, ContextOverflow, NumericalError) as error:
             return {"error": str(error)}
@@ -142,8 +145,8 @@ def _answer(
         return {"text": reply.text, **thought, "finish_reason": reply.finish_reason, **reply.cited}
 
     async def run() -> int:
-        places, errors = asyncio.Semaphore(AT_ONCE), 0
-        tasks = (asyncio.create_task(result_of(item, places)) for item in items[done:])
+        running, errors = asyncio.Semaphore(AT_ONCE), 0
+        tasks = (asyncio.create_task(result_of(item, running)) for item in items[done:])
         unwritten = deque(islice(tasks, _MOST_UNWRITTEN))
         for item in items[done:]:
             result = await unwritten.popleft()
@@ -166,6 +169,7 @@ def _prompt(llm: StaticLLMPipeline, prompt: Any, system: str | None) -> Any:
 
 
 def _start_of(item: Item) -> bytes:
+    """The bytes that the item's result line begins with."""
     return json.dumps({"key": item.key}).encode()[:-1]
 
 

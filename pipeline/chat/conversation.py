@@ -9,7 +9,7 @@ from itertools import pairwise
 from pipeline.errors import ContextOverflow, InvalidInput
 from pipeline.reply import Message
 
-_INSTRUCTING_ROLES = ("system", "developer")
+_SYSTEM_ROLES = ("system", "developer")
 _FILE = re.compile(r"File (.{1,1000}):\n\n")
 
 
@@ -33,7 +33,7 @@ class Conversation:
         ):
             raise InvalidInput("The file holds no chat in plain text. Load one that /save wrote.")
         start = 0
-        while start < len(messages) and messages[start]["role"] in _INSTRUCTING_ROLES:
+        while start < len(messages) and messages[start]["role"] in _SYSTEM_ROLES:
             start += 1
         return cls(tuple(messages[:start]), tuple(messages[start:]))
 
@@ -70,7 +70,7 @@ class Conversation:
         return replace(self, history=self.history + messages)
 
     def as_chat(self) -> list[Message]:
-        """Many templates insist that the user and the assistant take turns."""
+        """With consecutive user messages joined, as many templates insist on alternating roles."""
         joined: list[Message] = []
         for message in self.messages:
             if joined and joined[-1]["role"] == message["role"] == "user":
@@ -93,7 +93,7 @@ class Conversation:
     ) -> Conversation:
         """Without the oldest turns, if the context has no room for a reply.
 
-        Dropping a turn makes the cache useless, so half of the room is freed at once.
+        Dropping a turn invalidates the cache. To do that seldom, it frees half of the room at once.
         """
         limit = max_context - reply_room
         if count_tokens(self) <= limit:

@@ -66,7 +66,7 @@ class Display:
         return True
 
     def end(self) -> None:
-        """Of a reply, or of the progress that is shown."""
+        """Ends the reply or the progress line, and prints the status lines that were held back."""
         self._end_line()
         while self._waiting:
             print(printable(self._waiting.pop(0)), file=sys.stderr, flush=True)

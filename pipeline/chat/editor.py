@@ -26,12 +26,9 @@ class LineEditor:
         keys = KeyBindings()
 
         @keys.add("escape", "enter")
+        @keys.add("enter", filter=Condition(self._is_quote_open))
         def new_line(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
-
-        @keys.add("enter", filter=Condition(self._is_quote_open))
-        def go_on(event: KeyPressEvent) -> None:
-            new_line(event)
 
         self._session: PromptSession[str] = PromptSession(
             ">>> ",

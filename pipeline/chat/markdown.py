@@ -22,13 +22,14 @@ _WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"  # a line may break between an
 _WORD = re.compile(rf"\s+|[{_WIDE}]|[^\s{_WIDE}]+")
 _WHOLE_WORDS = re.compile(rf".*[\s{_WIDE}]")
 _MARGIN, _ITEM = r"[\s>]*", r"[-*+] |\d{1,9}[.)] "
+# The start of a line that may still become a heading, a list item, a rule or a code fence.
 _UNDECIDED = re.compile(
     rf"{_MARGIN}([-*+#]*|\d{{1,9}}[.)]?|[-*_ ]*|({_ITEM})? *(`{{0,2}}|~{{1,2}}|(```|~~~).*))"
 )
 _BLOCK = re.compile(rf"(?P<heading> {{0,3}}#{{1,6}} )|{_MARGIN}(?:{_ITEM})?")
 _FENCE = re.compile(rf"{_MARGIN}(?:{_ITEM})? *(`{{3,}}|~{{3,}})[^`]*")
 _CELL = re.compile(r"\|((?:\\.|`[^`]*`|[^|])*)")
-# Elsewhere, as in 2*3*4, COUNT(*), *.py and __init__, markers are meant as they stand.
+# What must precede and follow a marker that opens emphasis. So 2*3*4, COUNT(*) and *.py stay text.
 _BEFORE_EMPHASIS, _EMPHASISED = re.compile(rf"|[\s(\[\"'“{_WIDE}]"), re.compile(r"[\w\"'“$¿¡]")
 _RULE = re.compile(r"\s*([-*_])(\s*\1){2,}\s*")
 _OPEN_MARKER = re.compile(r"`|(?<![\w*])\*+[^\s*]")
@@ -134,7 +135,7 @@ class Renderer:
         return start
 
     def _spans(self, text: str) -> tuple[list[tuple[str, Style]], bool]:
-        """Also whether a marker in it may yet be closed."""
+        """The styled parts of ``text``, and whether it has a marker that may yet be closed."""
         if not (self._styled and ("*" in text or "`" in text)):
             return [(text, self._style)], False
         spans: list[tuple[str, Style]] = []

@@ -47,7 +47,7 @@ class Session:
         self._note_missing_switch()
 
     def set(self, setting: str) -> None:
-        """Without one, lists those that are set."""
+        """Applies ``setting``, unless it is empty, and lists the options that are set."""
         options = changed_options(self._given_options, setting) if setting else self._given_options
         self._check(options, self._chat.system)
         self._given_options = options
@@ -60,7 +60,7 @@ class Session:
         self._display.note(f"Set: {listed}." if listed else "Every setting has its default.")
 
     def set_system(self, text: str) -> None:
-        """Without a text, shows it."""
+        """Sets the system prompt. An empty ``text`` shows it, and "default" removes it."""
         if not text:
             prompts = [message["content"] for message in self._chat.system]
             self._display.note("\n\n".join(prompts) or "There is no system prompt of yours.")
@@ -102,8 +102,7 @@ class Session:
 
     def clear(self) -> None:
         self._llm.reset()
-        self._chat = replace(self._chat, history=())
-        self._last_asked = self._last_reply = None
+        self._go_on_from(replace(self._chat, history=()))
         self._display.note("Cleared. The system prompt stays." if self._chat.system else "Cleared.")
 
     def save(self, path: Path) -> None:
@@ -172,7 +171,7 @@ class Session:
         return usual | self._given_options
 
     def _check(self, options: dict[str, Any], system: tuple[Message, ...]) -> None:
-        """What the model cannot take is refused now, before anyone types."""
+        """Raises now if the model refuses these. A stream checks them without computing."""
         self._llm.stream(self._prompt(Conversation(system).with_texts(".")), **options).close()
 
     def _note_missing_switch(self) -> None:

@@ -35,9 +35,8 @@ HELP = f"""\
 Ctrl-C stops a reply. // starts a message with a slash.
 For several lines, put {QUOTE} before and after them, or press Alt-Enter."""
 
-_COMMAND = re.compile(
-    r"(/[a-zA-Z]+|/\?)(?:[ \t]+((?:(?<=/system )|(?<=/set ))(?s:.*)|.*))?"
-)  # these two take several lines
+# A command and its argument. Only that of /system or /set may have several lines.
+_COMMAND = re.compile(r"(/[a-zA-Z]+|/\?)(?:[ \t]+((?:(?<=/system )|(?<=/set ))(?s:.*)|.*))?")
 _FAREWELLS = ("/exit", "/bye", "/quit")
 
 
@@ -85,7 +84,7 @@ class Terminal:
                 except EOFError:
                     return
                 finally:
-                    preparing.cancel()  # if it has not started; otherwise it gives way by itself
+                    preparing.cancel()  # if it is running, it yields to the next request
                 if line.strip().lower() in _FAREWELLS:
                     return
                 if line.strip():

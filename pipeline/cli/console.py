@@ -52,7 +52,7 @@ def printable(text: str) -> str:
 
 
 def _is_broken_pipe(error: OSError) -> bool:
-    """Windows calls it an invalid argument. Other such errors have a path or a code of its own."""
+    """Windows reports a closed pipe as EINVAL, with neither a file name nor a Windows code."""
     unexplained = not (error.filename or getattr(error, "winerror", None))
     on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and unexplained
     return on_windows or isinstance(error, BrokenPipeError)

@@ -100,7 +100,7 @@ def is_input_redirected() -> bool:
 
 
 def _matches(path: Path) -> Iterator[Path]:
-    """Of a pattern, or within a folder. Hidden ones are left out, unless it names them."""
+    """The paths in a folder or of a pattern. Hidden ones count only if the pattern names them."""
     folder = next(each for each in (path, *path.parents) if os.path.isdir(each))  # noqa: PTH112
     pattern = "**/*" if folder == path else path.relative_to(folder).as_posix()
     found, names_hidden = folder.glob(pattern), "/." in f"/{pattern}"
@@ -163,8 +163,8 @@ def _read_bytes(path: str, limit: int) -> bytes:
         return b""
     try:
         with open(path if is_file else sys.stdin.fileno(), "rb", closefd=is_file) as stream:
-            data = b"" if os.fstat(stream.fileno()).st_size > limit else stream.read(limit + 1)
-            if len(data) > limit or os.fstat(stream.fileno()).st_size > limit:
+            size = os.fstat(stream.fileno()).st_size  # says nothing of a pipe
+            if size > limit or len(data := stream.read(limit + 1)) > limit:
                 raise TooLong(_name(path), limit, "bytes")
     except OSError as error:
         raise InvalidInput(f"Cannot read {_name(path)}: {error.strerror}.") from error

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 _MOST_MINUTES = 7 * 24 * 60
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {n:.0f} of {total:g} minutes"
-_LOG_SECONDS = 60  # between two states of the bar, where nobody is watching
+_LOG_SECONDS = 60  # between updates of the bar, when standard error is not a terminal
 
 
 def add_fitting_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,10 @@ def add_fitting_arguments(parser: argparse.ArgumentParser) -> None:
 def progress_bar(
     minutes: float, last_step: str, stored: str
 ) -> Iterator[Callable[[str, float], None]]:
-    """After Ctrl-C, says how to go on, or in the ``last_step`` that the result is ``stored``."""
+    """Yields a callback for the current step's name and the seconds spent.
+
+    Ctrl-C prints how to resume, or ``stored`` during ``last_step``, when the result is on disk.
+    """
     interval = 0.5 if sys.stderr.isatty() else _LOG_SECONDS
     with tqdm(total=minutes, bar_format=_BAR, mininterval=interval, miniters=0, delay=1) as bar:
 

@@ -26,7 +26,7 @@ _CONSTRUCTOR_OPTIONS = (
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
-    """Those that say which model. Returns the function that adds more to their group."""
+    """Adds the arguments that choose a model. Returns the function that adds to their group."""
     group = parser.add_argument_group("model")
     add, add_name = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add_name(
@@ -41,6 +41,11 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> Callable[..., objec
     add("--weights", choices=WEIGHT_FORMATS, help="for a checkpoint or a GGUF file")
     add_cache_argument(add)
     return add
+
+
+def source_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The pipeline's keywords from ``add_source_arguments``."""
+    return {name: getattr(args, name) for name in ("model", "weights", "cache_dir")}
 
 
 def add_cache_argument(add: Callable[..., object]) -> None:
@@ -99,7 +104,7 @@ def open_pipeline(args: argparse.Namespace, **extra: Any) -> StaticLLMPipeline:
 def for_another_model(
     args: argparse.Namespace, model: str, weights: str | None = None
 ) -> argparse.Namespace:
-    """Without the options that were chosen for the first one."""
+    """``args`` for ``model``, without the options that apply only to the starting model."""
     own = {"model": model, "weights": weights, "max_context": None, "extend_context": False}
     draft = False if args.draft is False else None
     return argparse.Namespace(**vars(args) | own | {"draft": draft, "retrieval": None})

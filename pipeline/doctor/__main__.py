@@ -65,7 +65,7 @@ def _try_model(args: argparse.Namespace, device: str, self_check: bool | str) ->
 
 
 def _other_timings(args: argparse.Namespace) -> dict[str, Report]:
-    """The rows and the NPU's properties were chosen for the NPU."""
+    """Times the other two devices. The CPU alone gets neither the given rows nor NPU properties."""
     own = [(name, value) for name, value in args.properties or () if not name.startswith("NPU")]
     on_cpu = vars(args) | {"properties": own, "prefill_rows": None, "decode_rows": None}
     return {

@@ -11,12 +11,12 @@ from typing import Any
 from pipeline.doctor.report import Report
 
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
-# The other fields are words of ours or of the machine's.
+# The fields that can hold a user's name or path. The others are left as they are.
 _FREE_TEXT = ("name", "error", "device_reason", "no_npu_cause", "path", "properties")
 
 
 def without_user(report: Report, given: Iterable[object]) -> Report:
-    """Their name, their folders, and the models and paths that they have ``given``.
+    """``report`` without the user's name, their folders, and the models and paths in ``given``.
 
     A model on the Hub keeps its name.
     """

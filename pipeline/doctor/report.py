@@ -91,7 +91,7 @@ def compare(timings: dict[str, Report]) -> Report:
         return timing["first_token_seconds"] + (USUAL_REPLY_TOKENS / rate if rate else 0)
 
     turns = {device: each | {"turn_seconds": seconds(each)} for device, each in timings.items()}
-    return {"timings": turns, "recommended": min(timings, key=lambda d: seconds(timings[d]))}
+    return {"timings": turns, "recommended": min(turns, key=lambda d: turns[d]["turn_seconds"])}
 
 
 def _version(package: str) -> str | None:

@@ -7,14 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from pipeline.kvmap.ranges import OUTLIER_RATIO, channel_ratios
-from pipeline.kvmap.report import ROLES, Report, shown_windows
+from pipeline.kvmap.report import INT8_ERRORS, ROLES, Report, shown_windows
 from pipeline.kvmap.run import Run
-
-_ERROR_LINES = (
-    ("keys", "key", "int8_error", "-"),
-    ("keys, if not rotated", "key", "int8_error_unrotated", ":"),
-    ("values", "value", "int8_error", "-"),
-)
 
 
 def draw(report: Report, run: Run) -> Figure:
@@ -63,7 +57,8 @@ def _errors(axes: Axes, report: Report) -> None:
         axes.text(0.5, 0.5, "Already int8. Use --kv fp16.", ha="center")
         axes.set_axis_off()
         return
-    for name, role, figure, style in _ERROR_LINES:
+    for name, role, figure in INT8_ERRORS:
+        style = "-" if figure == "int8_error" else ":"
         errors = 100 * _by_layer(report, role, figure)
         axes.plot(errors, f".{style}", color=f"C{ROLES.index(role)}", label=name)
     axes.set_ylim(bottom=0)
@@ -84,7 +79,7 @@ def _copies(axes: Axes, report: Report) -> None:
         ends = [copy["first_token"] + copy["tokens"] for copy in alike]
         axes.plot(ends, [copy["seconds"] * 1e3 for copy in alike], "o", label=f"{kind}, {path}")
     axes.set(title="Time of each copy", xlabel="tokens in the cache", ylabel="ms")
-    axes.set_yscale("symlog", linthresh=1)  # a move takes far longer than a call's rows
+    axes.set_yscale("symlog", linthresh=1)  # a move to another window takes far longer
     axes.yaxis.set_major_locator(FixedLocator([0, 0.25, 0.5, 0.75, 1, 10, 100, 1000]))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(0, max(1, 1.2 * axes.get_ylim()[1]))

@@ -10,6 +10,12 @@ from pipeline.kvmap.run import Run
 Report = dict[str, Any]
 
 ROLES = ("key", "value")
+# The label, the role and the report's field of each error that is shown.
+INT8_ERRORS = (
+    ("keys", "key", "int8_error"),
+    ("keys, if not rotated", "key", "int8_error_unrotated"),
+    ("values", "value", "int8_error"),
+)
 
 
 def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
@@ -43,7 +49,7 @@ def build_report(llm: StaticLLMPipeline, run: Run | None) -> Report:
 
 
 def shown_windows(report: Report) -> list[dict[str, int]]:
-    """The doublings and the last: the CPU has a window for every block."""
+    """Only each doubling and the last, because the CPU has a window for every block."""
     shown: list[dict[str, int]] = []
     for window in report["windows"][:-1]:
         if not shown or window["tokens"] >= 2 * shown[-1]["tokens"]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.cli.tables import size, table
 from pipeline.kvmap.ranges import OUTLIER_RATIO
-from pipeline.kvmap.report import ROLES, Report, shown_windows
+from pipeline.kvmap.report import INT8_ERRORS, ROLES, Report, shown_windows
 
 _CHANNELS_SHOWN = 6
 
@@ -113,11 +113,7 @@ def _int8_summary(report: Report) -> str:
     return table(
         "The error that int8 would cause, as a share of the RMS",
         ["Tensor", "Mean", "Worst"],
-        [
-            row("keys", "key", "int8_error"),
-            row("keys, if not rotated", "key", "int8_error_unrotated"),
-            row("values", "value", "int8_error"),
-        ],
+        (row(*error) for error in INT8_ERRORS),
     )
 
 

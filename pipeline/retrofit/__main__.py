@@ -8,7 +8,7 @@ import argparse
 from pipeline.cli import printable, run_command
 from pipeline.cli.documents import documents_in
 from pipeline.cli.fitting import add_fitting_arguments, progress_bar
-from pipeline.cli.model import add_source_arguments
+from pipeline.cli.model import add_source_arguments, source_options
 from pipeline.tuning.retrofit import DEFAULT_EMBEDDER, SCORING, retrofit
 
 _SIGNIFICANT = 3  # standard errors
@@ -16,8 +16,7 @@ _SIGNIFICANT = 3  # standard errors
 
 def main() -> None:
     args = _parser().parse_args()
-    options = {name: getattr(args, name) for name in ("model", "weights", "cache_dir")}
-    documents = documents_in(args.documents)
+    options, documents = source_options(args), documents_in(args.documents)
     with progress_bar(args.minutes, SCORING, f"{args.out} is finished") as show:
         done = retrofit(
             options, documents, args.out, args.embedding_model, args.minutes, args.seed, show

@@ -47,7 +47,8 @@ def create_app(
         protocol.model_name = card.name
         return json_response(protocol.whole([]))
 
-    embedding = asyncio.Lock()  # or waiting requests would take all of the loop's threads
+    # Requests wait here and not in a thread each, which would use up the loop's thread pool.
+    embedding = asyncio.Lock()
 
     async def embed(
         request: embeddings.EmbeddingsRequest | embeddings.OllamaEmbedRequest,

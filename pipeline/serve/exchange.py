@@ -34,7 +34,7 @@ class Exchange(Response):
         generation = self._generation
         with self._jobs.place(max(1, len(generation.choices)), generation.streaming) as job:
             watcher = asyncio.create_task(_end_on_disconnect(job, receive))
-            # It outlasts a client that has gone, as a model cannot be left half loaded.
+            # A disconnect does not cancel this task, which could leave a model half loaded.
             running = asyncio.create_task(self._run(job))
             try:
                 await job.begun.wait()
@@ -52,7 +52,7 @@ class Exchange(Response):
         return None
 
     async def _run(self, job: Job) -> None:
-        """Tokenises beside the running replies, so that a bad request is refused without a wait."""
+        """Tokenises in a thread, so that a bad request is refused while other replies run."""
         try:
             async with self._models.using(
                 self._generation.model, lambda: job.outcome is None

@@ -62,7 +62,8 @@ class Refusal(Response):
         self._failure = failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        failure, route = self._failure, scope.get("route")  # the path as it was sent is user text
+        # The log gets the route's pattern, because the path itself is the client's text.
+        failure, route = self._failure, scope.get("route")
         logger.info("%s: %s", route.path if route else "A request", failure.summary)
         body = {"error": failure.detail} if scope["path"].startswith("/api/") else failure.body()
         # JSONResponse cannot write a lone surrogate, and a message may quote one.
@@ -70,6 +71,10 @@ class Refusal(Response):
             json.dumps(body), failure.status_code, failure.headers, "application/json"
         )
         await response(scope, receive, send)
+
+
+def request_ended() -> Failure:
+    return Failure(499, "The request has ended.", "ended")
 
 
 def as_failure(error: Exception) -> Failure:

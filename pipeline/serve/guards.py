@@ -77,9 +77,10 @@ def _check_key(settings: Settings, scope: Scope, headers: Headers) -> Failure | 
 
 
 class _JsonBody:
-    """Takes every body for JSON, as curl -d calls it a form. Foreign pages do not get this far.
+    """Treats every body as JSON, because curl -d labels it a form, and limits its size.
 
-    It also limits the size. FastAPI's own limit answers in plain text, which clients cannot read.
+    A web page can post a form too, but ``_check_site`` has already refused foreign origins.
+    FastAPI's own size limit answers in plain text, which clients cannot read.
     """
 
     def __init__(self, app: ASGIApp) -> None:

@@ -1,4 +1,4 @@
-"""The requests that are under way, and the bound on their number. All is for the event loop."""
+"""The requests under way, and the bound on their number. Only the event loop may use these."""
 
 import asyncio
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import starmap
 
 from pipeline import AsyncStream, Piece, Reply
-from pipeline.serve.failures import Failure, as_failure
+from pipeline.serve.failures import Failure, as_failure, request_ended
 
 Outcome = list[Reply] | Failure
 Update = tuple[int, Piece | Reply]  # of the choice with that index
@@ -22,26 +22,27 @@ class Job:
         self._ended = asyncio.Event()
         self._streaming = streaming
         self._streams: list[AsyncStream] = []
-        self._updates: list[Update] = []  # so the model never waits for a slow reader
+        self._updates: list[Update] = []  # unbounded, so the model never waits for a slow reader
         self._news = asyncio.Event()
 
     def start(self, streams: list[AsyncStream]) -> None:
         if self.outcome is None:
-            self._streams, self._task = streams, asyncio.create_task(self._collect(streams))
+            self._streams = streams
+            # The loop holds a task only weakly, so this reference keeps it alive.
+            self._task = asyncio.create_task(self._collect(streams))
             self.begun.set()
 
     def end(self, outcome: Outcome | None = None) -> None:
         """The first outcome stands. The model leaves this job out from its next call on."""
         if self.outcome is None:
-            ended = Failure(499, "The request has ended.", "ended")
-            self.outcome = ended if outcome is None else outcome
+            self.outcome = request_ended() if outcome is None else outcome
         while self._streams:
             self._streams.pop().close()
         for event in (self.begun, self._news, self._ended):
             event.set()
 
     async def updates(self, patience: float) -> list[Update]:
-        """The new ones. There are none if the job ends, or ``patience`` seconds pass, first."""
+        """Waits for new updates. Empty if the job ends, or ``patience`` seconds pass, first."""
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 while not self._updates and self.outcome is None:
@@ -64,7 +65,7 @@ class Job:
     async def _read(self, index: int, stream: AsyncStream) -> Reply:
         if self._streaming:
             async for piece in stream:
-                if piece != Piece(token_ids=piece.token_ids):
+                if piece != Piece(token_ids=piece.token_ids):  # it has more than ids to send
                     self._report(index, piece)
         self._report(index, reply := await stream.finish())
         return reply

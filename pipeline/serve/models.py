@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pipeline import PipelineError, StaticLLMPipeline, UnsupportedModel
 from pipeline.api import DiskCache, StoredModel
 from pipeline.cli.tables import size
-from pipeline.serve.failures import Failure
+from pipeline.serve.failures import Failure, request_ended
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,10 @@ class Models:
         return self.starting, None
 
     def _is_offered(self, stored: StoredModel) -> bool:
-        """An export would take minutes, and more memory than the budget may have."""
+        """False for the starting model, which is listed apart, and for one that needs an export.
+
+        An export would take minutes, and may take more memory than the budget has.
+        """
         was_given = stored.name.partition(":")[0].lower() in self._given_name.lower()
         is_starting = (was_given and stored.label == self.starting.name) or (
             self._given and stored.name == self._given.name
@@ -152,13 +155,13 @@ class Models:
         return loaded
 
     async def _drop(self, leaving: list[Loaded], is_wanted: Callable[[], bool]) -> None:
-        """They finish the requests that they have, and take no new ones."""
+        """Unloads them once their requests have finished. They take no new ones meanwhile."""
         self._leaving = leaving
         try:
             while is_wanted() and any(each.users for each in leaving):
                 await asyncio.sleep(_POLL_SECONDS)
             if not is_wanted():
-                raise Failure(499, "The request has ended.", "ended")
+                raise request_ended()
             for each in leaving:
                 logger.info("Unloading %s.", each.card.name)
                 del self._loaded[each.card.name]
@@ -167,6 +170,7 @@ class Models:
             self._leaving = []
 
     def _share_memory(self, coming: int = 0) -> None:
+        """Splits spare memory evenly among KV caches. ``coming`` is for a model about to load."""
         loaded = list(self._loaded.values())
         spare = _SHARE_FOR_CACHES * (self._budget - _memory_of(loaded) - coming)
         for each in loaded:
@@ -191,7 +195,7 @@ def _as_loaded(card: Card, llm: StaticLLMPipeline) -> Card:
 
 
 def _memory_for(weight_bytes: int) -> int:
-    """Without its KV caches."""
+    """An estimate of the bytes that a loaded model takes, without its KV caches."""
     return int(1.2 * weight_bytes + 300e6)
 
 

@@ -31,7 +31,7 @@ def listen(settings: Settings) -> socket.socket:
         raise InvalidInput(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
         ) from None
-    # Connections inherit this. Without it a token can wait 40 ms for the last one's receipt.
+    # Connections inherit this. With Nagle's algorithm, a token can wait 40 ms for a delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

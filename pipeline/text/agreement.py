@@ -1,4 +1,4 @@
-"""Shows, once for a model, on which texts its tokenizer's IR gives the ids of its own file."""
+"""Finds, once for a model, the characters on which its tokenizer IR agrees with tokenizer.json."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from pipeline.text.vocabulary import Vocabulary
 _RANGES = ((0, 0x30FF), (0xFE00, 0xFFFF), (0x1F300, 0x1FAFF))
 # These are letters in every version of Unicode that is in use, and are tried in runs.
 _HAN_AND_HANGUL = ((0x4E00, 0x9FEF), (0xAC00, 0xD7A3))
-# What the rules for normalising and for cutting words tell apart.
+# Samples of each kind of text that normalisers and pre-tokenizers treat differently.
 _FRAGMENTS = [
     *("a", "The", " the", "I", "HTTP", "camelCase", "'s", "'LL", "’t", "İß", "é", "e\u0301"),
     *(" ", " ", "  ", "     ", "\n", "\n\n", "\t", "\r\n", "\0", "\xa0", "\u3000", "▁", "\u200d"),
@@ -24,17 +24,17 @@ _BATCH = 4096  # texts at once, which bounds the memory
 
 
 def agreed_characters(ir: Encoder, file: Encoder, vocabulary: Vocabulary) -> str:
-    """The inside of a regex class: the IR may take a text that has only these. Empty for none.
+    """The characters that the IR may encode, as the inside of a regex class. Empty for none.
 
-    The two libraries know different versions of Unicode, so a few characters do not count against
-    all the others.
+    The two libraries know different versions of Unicode, so a single character that they differ
+    on is only left out. A difference on a mixed text or a vocabulary entry rules the IR out.
     """
     entries = [entry.decode(errors="ignore") for entry in vocabulary.entries()]
     letters = _characters_in(_HAN_AND_HANGUL)
     if any(_differing(ir, file, _varied_texts(entries, vocabulary) + _runs(letters))):
         return ""
     others = set("".join([*entries, *_characters_in(_RANGES)])).difference(letters)
-    # Letters, digits, spaces and the rest are cut differently. Many to a text is quicker.
+    # Each is tried beside a space, letters and digits. Only runs that differ are tried singly.
     trials = [f" {each}the{each}12{each}'s\n" for each in sorted(others)]
     runs = _runs(trials)
     doubtful = [runs.index(run) * _RUN for run in _differing(ir, file, runs)]

@@ -31,7 +31,7 @@ class CallScanner:
         self._quote: str | None = None  # that would end the string
         signs = [*syntax.brackets, *(sign for pair in syntax.quotes for sign in pair)]
         self._longest = max(2, *map(len, signs))
-        # A marker cuts short a call whose own signs are no tags.
+        # Unless the call is written in tags, a "<" outside a string begins a marker and ends it.
         others = [] if signs[0].startswith("<") else [r"\\.", "<"]
         self._signs = re.compile("|".join([*map(re.escape, signs), *others]), re.S)
 
@@ -153,7 +153,7 @@ def _typed(text: str, key: str, parameters: Keywords) -> str:
     others = [branch for branch in branches if branch.get("type") != "null"]
     with suppress(ValueError):
         value = _loads(literal := _as_json_text(text))
-        if isinstance(value, str):  # a grammar has it quoted if it cannot be bare
+        if isinstance(value, str):  # the grammar quotes a string that is not ``is_text``
             is_meant = not all(map(is_text, others))
         else:
             may_be_other = any(b.get("type") != "string" and not is_text(b) for b in others)

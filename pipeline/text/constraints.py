@@ -16,7 +16,7 @@ from pipeline.text.sets import without_repeats
 from pipeline.text.thinking import Markup, Thinking
 from pipeline.text.tools import ToolUse
 
-# A plain grammar up to this size needs no trial. llguidance's stack grows with the properties.
+# A larger grammar is first tried in a child process: many properties overflow llguidance's stack.
 _SMALL_CHARACTERS = 8000
 
 
@@ -31,7 +31,11 @@ class Constraints:
     def of(
         cls, json_schema: Mapping[str, Any] | None, tools: ToolUse | None, markup: Markup
     ) -> Constraints:
-        """A tool that is not strict keeps its schema only where the model cannot be left free."""
+        """A tool's schema is enforced if the tool is strict.
+
+        So is any other's that can be, if a call is required, the answer has a schema, or the
+        format is always strict.
+        """
         answer = None if json_schema is None else Schema.of(json_schema, "json_schema")
         arguments = {}
         if tools:
@@ -75,7 +79,7 @@ class Constraints:
         functions = self.tools.functions if self.tools else {}
         strict = {name: s for name, s in self.arguments.items() if functions[name].get("strict")}
         demanded = [*filter(None, [self.answer]), *strict.values()]
-        # Those that may end the trial come last.
+        # The child stops at a schema that is too complex, so the risky ones come last.
         by_risk = sorted(self.arguments.items(), key=lambda i: not _is_safe(i[1].rule, [i[1]]))
         loose = {name: schema for name, schema in by_risk if name not in strict}
         problems = problems_of(*(f"start: {each.rule}" for each in (*demanded, *loose.values())))
@@ -98,11 +102,12 @@ def _arguments_schema(function: Mapping[str, Any], tools: ToolUse) -> Schema:
 
 
 def _is_safe(lark: str, schemas: list[Schema]) -> bool:
+    """Whether it may be compiled in this process without a trial in a child."""
     return len(lark) <= _SMALL_CHARACTERS and all(schema.is_plain for schema in schemas)
 
 
 def _place_of(problem: str, schema: Schema) -> str:
-    """Where the first part is that has the same problem by itself."""
+    """The place of the first subschema that has the same problem by itself, for a message."""
     if problem == TOO_COMPLEX:
         return ""
     found = problems_of(*(f"start: {rule_of(part)}" for _, part in schema.fields))

@@ -101,7 +101,7 @@ class FileEncoder(Encoder):
         ]
 
     def _as_text(self, id_: int) -> list[int]:
-        """A control token that is also an ordinary entry can be found as one."""
+        """Spells out a control token that plain text gave, as it is also a vocabulary entry."""
         if id_ not in self._controls:
             return [id_]
         letters = self._file.id_to_token(id_)
@@ -109,7 +109,10 @@ class FileEncoder(Encoder):
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """Shares the file's vocabulary. Its one added token stands in for whichever came before."""
+        """The file's tokenizer without its added tokens.
+
+        Its only one is the separator, which makes a text encode as it would after an added token.
+        """
         from tokenizers import AddedToken, Tokenizer
 
         plain = Tokenizer(self._file.model)

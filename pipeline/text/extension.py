@@ -32,7 +32,7 @@ def load_extension() -> None:
         raise PipelineError(
             f"openvino-tokenizers does not load into OpenVINO {ov.__version__}. {_ADVICE}"
         ) from error
-    # A Core unloads the library as it goes, even from under a model that still needs it.
+    # Pins the library. A Core that is destroyed would unload it, even while a model uses it.
     ctypes.CDLL(library_path())
 
 

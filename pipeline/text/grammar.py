@@ -16,10 +16,8 @@ if TYPE_CHECKING:
 
 
 def cause_of(problem: str) -> str:
-    """The rest of llguidance's message quotes the grammar, which the user never saw."""
-    if (
-        "oneOf constraints are not supported" in problem
-    ):  # it goes on with advice that is not for users
+    """llguidance's message without its quotes of the grammar, which the user never saw."""
+    if "oneOf constraints are not supported" in problem:  # its own advice is not for users
         return "the branches of a oneOf may overlap, which anyOf would allow"
     first, *rest = problem.strip().splitlines()
     details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]

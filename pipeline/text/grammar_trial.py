@@ -25,7 +25,7 @@ class _Unfinished(Exception):
 
 
 def problems_of(*grammars: str) -> list[str]:
-    """For each grammar llguidance's error, or "". It ends early at one that is ``TOO_COMPLEX``.
+    """llguidance's error for each grammar, or "". The list ends at one that is ``TOO_COMPLEX``.
 
     Raises ``OSError`` if no trial can be made.
     """

@@ -11,7 +11,7 @@ from pipeline.text.literals import well_formed
 from pipeline.text.tokenizer import check_length
 
 MAX_DEPTH = 100
-# Lists the parts of an assistant's text that are data, in which not even its own markers count.
+# A message's key for the calls that were written into its text. No marker within them is a token.
 QUOTED = "quoted parts"
 _COMMON_ROLES = ("system", "user", "assistant", "tool")
 

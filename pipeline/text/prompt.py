@@ -55,7 +55,8 @@ class PromptBuilder:
             chat[-1]["content"] += f"{end} "
         uses_tools = tools or any("tool_calls" in m or m["role"] == "tool" for m in chat)
         form = self.tool_format if uses_tools else GENERIC
-        is_taught = bool(tools and form.instructions)  # earlier calls must look as it is told
+        # If our instructions teach the format, earlier calls must be written in that format too.
+        is_taught = bool(tools and form.instructions)
         if is_taught or "tool_calls" not in source:
             chat = with_calls_as_text(chat, form)
             if is_taught or not (form.any_role or re.search(r"""(['"])tool\1""", source)):
@@ -68,6 +69,7 @@ class PromptBuilder:
         return self._template.encode(chat, tools, template_args, end)
 
     def _shown(self, tools: list[Tool], template_args: TemplateArgs) -> bool:
+        """Whether the template accepts these tools and puts them into the prompt."""
         try:
             text = self._template.render(_GREETING, tools, template_args)
         except InvalidInput:
@@ -76,7 +78,7 @@ class PromptBuilder:
 
 
 def _spelled_out(tool: Tool) -> Tool:
-    """With all that OpenAI lets a tool leave out, for templates that read it unasked."""
+    """With the optional fields filled in, for templates that fail without them."""
     function = {"description": "", "parameters": {}} | tool["function"]
     parameters = {"type": "object", "properties": {}, "required": []} | function["parameters"]
     if isinstance(properties := parameters["properties"], dict):
@@ -85,7 +87,7 @@ def _spelled_out(tool: Tool) -> Tool:
 
 
 def _described(schema: Any) -> dict[str, Any]:
-    """Hermes's template can name neither a list of types nor null."""
+    """With a description, and anyOf for a list of types or null, as Hermes's template needs."""
     described = {"description": ""} | (schema if isinstance(schema, dict) else {})
     if (types := described.get("type")) == "null" or isinstance(types, list):
         del described["type"]

@@ -25,7 +25,8 @@ _AFTER_RESULTS = "Use this to answer my question in plain text."
 def fitted(chat: Chat, render: Callable[[Chat], str], form: ToolFormat) -> Chat:
     """``chat`` with only the repairs that ``render`` needs to show all of its text.
 
-    The trials have a tag in place of each text, so what is said has no bearing on them.
+    Trial renderings have a unique tag in place of each text. A tag that is missing from one
+    shows what the template dropped, whatever the messages say.
     """
     trial, tags = _tagged(chat)
 
@@ -40,7 +41,7 @@ def fitted(chat: Chat, render: Callable[[Chat], str], form: ToolFormat) -> Chat:
     if problem(trial) is None:
         return chat
     as_text = partial(with_calls_as_text, form=form)
-    # Together, these leave only turns of the user and the assistant, by turns.
+    # Together, these leave only alternating turns of the user and the assistant.
     repairs: list[Repair] = [
         _with_short_call_ids,
         as_text,
@@ -57,7 +58,7 @@ def fitted(chat: Chat, render: Callable[[Chat], str], form: ToolFormat) -> Chat:
     ]
     if remaining := problem(accepted := _repaired(trial, repairs)):
         raise remaining
-    # Those that change most are the first to be done without.
+    # Now leave out each repair that the template does not need, the most drastic first.
     drastic: list[list[Repair]] = [
         [as_text, with_results_from_user],
         [_with_system_in_first_turn],
@@ -153,7 +154,7 @@ def _with_one_opening_system(chat: Chat) -> Chat:
 
 
 def _with_late_system_from_user(chat: Chat) -> Chat:
-    """In its place, so that the turns before it keep their tokens. Likewise any unusual role."""
+    """Late system messages and unusual roles become user turns in place, which keeps the cache."""
     opening, usual = _opening(chat), ("user", "assistant", "tool")
     rest = chat[len(opening) :]
     return opening + [each if each["role"] in usual else each | {"role": "user"} for each in rest]
@@ -199,7 +200,7 @@ def _repaired(chat: Chat, repairs: Sequence[Repair]) -> Chat:
 
 
 def _tagged(chat: Chat) -> tuple[Chat, dict[str, str]]:
-    """Also says where each tag is."""
+    """``chat`` with a tag for each text and call, and each tag's place for an error message."""
     places: dict[str, str] = {}
 
     def tag(place: str) -> str:

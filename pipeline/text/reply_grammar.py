@@ -79,7 +79,9 @@ def _call_rules(tools: ToolUse, schemas: Mapping[str, Schema]) -> Rules:
     calls, rules = [], Rules()
     for index, name in enumerate(tools.functions):
         head = [syntax.before_name + name + syntax.after_name]
-        if head[0].startswith("{"):  # the lexer never backs out of a longer literal into an answer
+        # The lexer does not backtrack, so one long literal would rule out a JSON answer that
+        # begins like a call.
+        if head[0].startswith("{"):
             head = _JSON_TOKEN.findall(head[0])
         rule, schema = f"arguments_{index}", schemas.get(name)
         if syntax.arguments:
@@ -136,7 +138,7 @@ def _bare_values(rule: str, node: Node, schema: Schema, after: str, rules: Rules
 
 
 def _free_text_rules(tools: ToolUse, thinking: Thinking, markup: Markup) -> Rules:
-    """Any text until it opens a call. A call that is only thought of does not count."""
+    """Any text until it opens a call. An opener within the thinking does not count."""
     if not tools.format.opener:
         return {"start": "PROSE | calls", "PROSE": r"/\s*([^{\s](?s:.*))?/"}
     opening = f"TEXT {_literal(tools.format.trigger or tools.format.opener)}"

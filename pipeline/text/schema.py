@@ -162,7 +162,7 @@ class _Rewriter:
     def reference(
         self, target: Any, place: str, depth: int, tags: tuple[str, ...] = ()
     ) -> Keywords:
-        """Rewrites ``target`` once, however often it is used. It must have those properties."""
+        """A $ref to ``target``, which is rewritten only once. ``tags`` become required in it."""
         if (number := self._numbers.get((id(target), tags))) is None:
             number = self._numbers[id(target), tags] = str(len(self._numbers))
             outer, self._deepest = self._deepest, depth
@@ -256,7 +256,7 @@ class _Rewriter:
         return [self.reference(leaf, at, depth, tuple(names)) for (leaf, at), names in pairs]
 
     def _leaves(self, branches: list[Any], place: str) -> list[tuple[Any, str]]:
-        """With their places. A branch that is only another union gives its own."""
+        """The branches of a ``oneOf`` with their places. Nested unions are flattened."""
         leaves = []
         for at, branch in enumerate(branches):
             target, own = self._followed(branch), f"{place}/{at}"
@@ -269,7 +269,7 @@ class _Rewriter:
         return leaves
 
     def _read(self, value: Any) -> list[Any]:
-        """All that ``value`` holds."""
+        """Every value within ``value``. They count towards the limit on a schema's size."""
         values = list(_nodes(value))
         self._count(len(values) + sum(len(each) // 16 for each in values if isinstance(each, str)))
         return values

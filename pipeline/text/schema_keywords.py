@@ -63,13 +63,13 @@ _DECIMAL_DIGITS = re.compile(r"\(\?=\[\\d\.]\{1,(\d+)}0\*\$\)")
 
 
 class Unenforceable(Exception):
-    """Its message goes on from the place of a schema, as in "has contains"."""
+    """Its message completes a sentence whose subject is the schema's place: "... has contains"."""
 
 
 def own_rules(schema: Keywords) -> Keywords:
     """The keywords that hold no other schema, without annotations and those about strings."""
-    for key, idle in _UNSUPPORTED.items():
-        if key in schema and schema[key] not in idle:
+    for key, harmless in _UNSUPPORTED.items():
+        if key in schema and schema[key] not in harmless:
             raise Unenforceable(f"has {key}, which cannot be enforced")
     own = {key: schema[key] for key in (*_AS_THEY_ARE, *_COUNTS, *_BOUNDS) if key in schema}
     for key, value in own.items():
@@ -130,10 +130,8 @@ def with_plain_properties(schema: Keywords, names: Any) -> Keywords:
 
 def string_rules(schema: Keywords) -> list[Keywords]:
     """Schemas that together stand for its format and pattern. An unknown format is left out."""
-    format_name, pattern = (
-        schema.get("format", schema.get("contentEncoding")),
-        schema.get("pattern"),
-    )
+    format_name = schema.get("format", schema.get("contentEncoding"))
+    pattern = schema.get("pattern")
     if not isinstance(format_name, str | None) or not isinstance(pattern, str | None):
         raise Unenforceable("must have a string for its format and its pattern")
     rules: list[Keywords] = []
@@ -155,6 +153,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def _narrowed_bound(bound: float, outwards: int) -> float:
+    """Moves a bound inwards to one that llguidance takes. ``outwards`` is 1 for a maximum."""
     if bound * outwards > _LARGEST_BOUND:
         return _LARGEST_BOUND * outwards
     if 0 < abs(bound) < _SMALLEST_BOUND:

@@ -39,11 +39,12 @@ def without_repeats(text: str, schema: Schema) -> str:
 
 
 class _Fitter:
-    """Validates too, all but patterns, to find which branch of a union a value belongs to."""
+    """Drops repeats. To find a value's branch of a union, it also validates, except patterns."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._known: dict[tuple[int, int], tuple[Any, Any]] = {}  # holds each value, and so its id
+        # Results by the ids of a value and a node. The value is kept, so its id is not reused.
+        self._known: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def fitted(self, value: Any, node: Node) -> Any:
         """``value`` itself if it fits, else a copy without repeats that does, or ``_MISFIT``."""
@@ -83,11 +84,8 @@ def _rebuilt(value: Any, items: list[Any], changed: Any) -> Any:
     before = list(value.values()) if isinstance(value, dict) else value
     if any(item is _MISFIT for item in items):
         return _MISFIT
-    return (
-        value
-        if len(items) == len(before) and all(map(operator.is_, items, before, strict=True))
-        else changed
-    )
+    is_same = len(items) == len(before) and all(map(operator.is_, items, before, strict=True))
+    return value if is_same else changed
 
 
 def _obeys(value: Any, node: Keywords) -> bool:

@@ -65,8 +65,9 @@ class ChatTemplate:
         end: str | None = None,
     ) -> list[int]:
         """The rendered chat's ids, up to ``end``. Only the template can open or close a turn."""
-        # Lone surrogates, which well-formed text cannot hold. Quoting may turn them into escapes,
-        # and those a user could type, so they are random.
+        # The mark breaks the control tokens that messages spell. It is lone surrogates, which
+        # well-formed text cannot hold. A template may write them as escapes, which a user could
+        # type, so they are random.
         mark = "".join(chr(0xDC00 + secrets.randbelow(0x400)) for _ in range(4))
         variables = self._variables(messages, tools, template_args)
         text = self._render(self._shielded(variables, mark), mark).replace(ascii(mark)[1:-1], mark)
@@ -126,7 +127,7 @@ class ChatTemplate:
                 copy.pop(QUOTED, None)
                 content = shield_assistant(content, mark)
                 if CLOSE in self.source_for(variables["tools"]):
-                    # It would take all before a later marker for thinking, and drop that.
+                    # The template would take all before a later </think> for thinking, and drop it.
                     cut = thought.end() if (thought := _OPENING_THOUGHT.match(content)) else 0
                     content = content[:cut] + content[cut:].replace(CLOSE, f"<{mark}{CLOSE[1:]}")
                 copy["content"] = content
@@ -134,7 +135,11 @@ class ChatTemplate:
 
     @cached_property
     def _shields(self) -> tuple[Shield, Shield]:
-        """Other added tokens, such as runs of spaces and HTML tags, are ordinary vocabulary."""
+        """One for any text, and one for the assistant's, in which its own markers stay tokens.
+
+        Both cover only the tokens that structure a chat. Other added tokens, such as runs of
+        spaces and HTML tags, are ordinary vocabulary.
+        """
         sources, added = "".join(self._sources.values()), self._tokenizer.added_tokens
         structural = [
             text

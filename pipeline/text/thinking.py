@@ -30,7 +30,7 @@ class Thinking(Enum):
 
     @classmethod
     def within(cls, begun: str, markup: Markup) -> Thinking:
-        """For a reply that goes on from its beginning."""
+        """For a reply that continues the assistant's text ``begun``."""
         is_open = markup.open == OPEN and opens_with(begun, OPEN) and CLOSE not in begun
         return cls.OPEN if is_open else cls.OVER
 

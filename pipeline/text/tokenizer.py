@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 MAX_CHARACTERS = 4_000_000  # about a million tokens
 
 _GRAPH, _GRAPH_FACTS = "plain.xml", "plain.json"
+# The modules whose code decides what ``_derive`` writes, and so is part of its cache key.
 _MAKERS = (
     "agreement",
     "encoders",

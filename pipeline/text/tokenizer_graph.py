@@ -17,12 +17,12 @@ _VOCABULARY_OPERATIONS = ("BPETokenizer", "UnigramTokenizer")
 
 
 def plain_graph(encoder: ov.Model, added_ids: set[int]) -> tuple[ov.Model, bool]:
-    """Uses up ``encoder``. Also says whether the caller must now add a text's dummy space."""
+    """Modifies ``encoder``. Also says whether the caller must now add a text's dummy space."""
     _remove_splitting(encoder)
     adds_first_space = _remove_first_space(encoder)
     vocabulary = ir.only(encoder, *_VOCABULARY_OPERATIONS)
     if vocabulary.get_type_name() == "BPETokenizer":
-        # Its cache counts words, however long, and so would grow with what users send.
+        # Its cache is bounded in words, not bytes, so long words would make it grow.
         vocabulary.set_attribute("cache_capacity", 0)
         _hide_tokens(vocabulary, added_ids)
         if vocabulary.get_attributes()["byte_fallback"]:
@@ -45,6 +45,7 @@ def surrounding_ids(encoder: ov.Model) -> tuple[list[int], list[int]]:
 
 
 def _remove_splitting(encoder: ov.Model) -> None:
+    """Gives the split on control tokens a pattern that never matches."""
     split = ir.only(encoder, "SpecialTokensSplit")
     split.input(len(split.inputs()) - 1).replace_source_output(_pattern(r"\A(\z)."))
 

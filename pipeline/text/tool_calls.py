@@ -26,7 +26,7 @@ class CallSplitter:
         self._read = self._start if only_at_start or not tools.format.opener else self._text
         self._after_block = self._rest if self._read == self._start else self._text
         self._unread = ""
-        self._markup: list[str] = []  # read, and text again unless a call comes of it
+        self._markup: list[str] = []  # consumed, and given out as text if no call results
         self._scanner = CallScanner(JSON_CALL)
         self._texts: list[str] = []
         self._calls: list[ToolCall] = []

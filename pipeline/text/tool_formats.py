@@ -78,7 +78,7 @@ class ToolFormat:
     system_field: str | None = None  # of the system message, which the template reads as JSON
     any_role: bool = False  # the template writes out whatever role it gets, and so shows results
     short_ids: bool = False  # nine letters and digits
-    always_strict: bool = False
+    always_strict: bool = False  # every call is constrained to its schema
 
     @property
     def is_shown_by_template(self) -> bool:
@@ -183,7 +183,7 @@ _NATIVE = (_QWEN_XML, _HERMES, _LLAMA3, _MISTRAL, _GRANITE, _PHI4_MINI, _LFM2, G
 
 
 def formats_in(template_source: str) -> Iterator[ToolFormat]:
-    """Those that the template has the signs of."""
+    """The native formats whose ``template_signs`` are all in the template."""
     source = template_source.replace('\\"', '"')
     return (form for form in _NATIVE if all(sign in source for sign in form.template_signs))
 

@@ -8,15 +8,14 @@ import argparse
 
 from pipeline.cli import printable, run_command
 from pipeline.cli.fitting import add_fitting_arguments, progress_bar
-from pipeline.cli.model import add_source_arguments
+from pipeline.cli.model import add_source_arguments, source_options
 from pipeline.tuning.run import TIMING, tune
 
 
 def main() -> None:
     args = _parser().parse_args()
-    options = {name: getattr(args, name) for name in ("model", "weights", "cache_dir")}
     with progress_bar(args.minutes, TIMING, "The head is stored") as show:
-        tuned = tune(options, args.minutes, args.seed, show)
+        tuned = tune(source_options(args), args.minutes, args.seed, show)
     trial = tuned.trial
     lines = [
         f"The head for {tuned.model} was fitted on {tuned.tokens:,} tokens: {tuned.file}",

@@ -14,7 +14,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-# Bodies are checked on the event loop, which must not stall.
+# Bodies are validated on the event loop, so these bound the time that one can take.
 MAX_MESSAGES = 10_000
 MAX_FIELDS = 256
 
@@ -49,7 +49,7 @@ def expecting(wanted: str) -> WrapValidator:
 Objects = Annotated[list[Object], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Stops = Annotated[str | Strings, expecting("a string or a list of strings")]
-TokenLimit = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 is none
+TokenLimit = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 means no limit
 ToolChoice = Annotated[
     Literal["auto", "none", "required"] | Object,
     expecting("'auto', 'none', 'required' or an object that names a function"),
@@ -98,14 +98,13 @@ class Sampling(Body):
     stop: Stops = []
 
     def options(self) -> Object:
-        """For the library."""
+        """These fields as keywords of ``generate``."""
         options = {name: getattr(self, name) for name in Sampling.model_fields}
-        other_name = options.pop("repeat_penalty")
+        repeat_penalty = options.pop("repeat_penalty")
+        if self.repetition_penalty is None:
+            options["repetition_penalty"] = repeat_penalty
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return options | {
-            "repetition_penalty": other_name
-            if self.repetition_penalty is None
-            else self.repetition_penalty,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # as other servers spell "all"
             "stop": list(filter(None, stops)),
         }

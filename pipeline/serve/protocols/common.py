@@ -12,9 +12,9 @@ from pipeline.serve.protocols.bodies import Effort, Object
 
 Arguments = dict[str, Any]  # of ``StaticLLMPipeline.astream``
 
-# Templates that have levels know these three.
+# Templates know only low, medium and high, so any other level becomes the nearest of those.
 _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-# Its default, ASCII, keeps out the characters that some clients take for line breaks.
+# It escapes all but ASCII, as some clients take characters such as U+2028 for line breaks.
 compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -30,10 +30,10 @@ class Protocol(ABC):
 
     media_type = "text/event-stream; charset=utf-8"
     generation: Generation
-    model_name = ""  # of the one that answers
+    model_name = ""  # set once the model that answers is known
 
     def choices_for(self, llm: StaticLLMPipeline) -> list[Arguments]:
-        """Off the event loop, once the model is known."""
+        """The arguments of each choice. It is called in a thread, once the model is loaded."""
         return self.generation.choices
 
     @abstractmethod

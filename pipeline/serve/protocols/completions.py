@@ -130,7 +130,7 @@ class _Choices(Protocol):
             "logit_bias": {int(token): bias for token, bias in request.logit_bias.items()} or None,
             "json_schema": request.response_format.wanted_schema(),
         }
-        # A prompt's choices take the seeds from the request's on, so that they differ.
+        # Choice i of a prompt has the seed plus i, so that the choices differ.
         seeds = [seed if seed is None or not at else (seed + at) % 2**64 for at in range(request.n)]
         choices = [arguments | {"prompt": p, "seed": seed} for p in prompts for seed in seeds]
         self.generation = Generation(request.model, choices, request.stream)
@@ -280,7 +280,7 @@ class _Text:
         rows: list[tuple[str, float | None, Object | None, int]] = []
         if self.first_token is not None:
             echoed = list(map(self._row, more.prompt_logprobs))
-            # From the end, since the tokenizer may have put a token or a space in front.
+            # Offsets are aligned at the end: the tokenizer may have put a token or a space first.
             shift = len(self.echo) - self._characters
             rows = [(self.first_token, None, None, 0)]
             rows += [(token, own, top, max(0, at + shift)) for token, own, top, at in echoed]

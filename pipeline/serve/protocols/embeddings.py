@@ -23,13 +23,13 @@ Texts = Annotated[
 class _Request(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello"}]})
 
-    model: str | None = None  # there is only one
+    model: str | None = None  # not used: the server has one embedding model
     dimensions: int | None = None
 
     def _embedded(
         self, embedder: Embedder, texts: str | list[str], truncate: bool
     ) -> tuple[np.ndarray, int]:
-        """With the number of tokens."""
+        """The vectors, and the number of tokens in the texts."""
         if self.dimensions not in (None, embedder.size):
             raise invalid("dimensions", f"must be {embedder.size}, or be left out")
         ids = embedder.encode([texts] if isinstance(texts, str) else texts, truncate=truncate)
@@ -62,7 +62,7 @@ class EmbeddingsRequest(_Request):
 
 class OllamaEmbedRequest(_Request):
     input: Texts = []
-    truncate: bool = False  # Ollama's own default would lose text unseen
+    truncate: bool = False  # Ollama's default, true, drops text silently
     options: Any = None
     keep_alive: Any = None
 

@@ -33,7 +33,7 @@ from pipeline.serve.protocols.common import (
     thinking_switches,
 )
 
-# Ollama's release whose requests these are. Clients compare it with the least that they need.
+# The release of Ollama whose API this follows. Clients compare it with their minimum version.
 API_VERSION = "0.12.11"
 _NEVER = "9999-01-01T00:00:00Z"
 
@@ -117,12 +117,11 @@ class Ollama(Protocol):
 
     def __init__(self, request: OllamaRequest, own: Arguments) -> None:
         options = request.options
+        schema = {"type": "object"} if request.format == "json" else request.format or None
         arguments = options.options() | {
             "max_new_tokens": token_limit(options.num_predict or None),
             "seed": None if options.seed == -1 else options.seed,
-            "json_schema": {"type": "object"}
-            if request.format == "json"
-            else request.format or None,
+            "json_schema": schema,
             "logprobs": request.top_logprobs if request.logprobs else None,
             "template_args": thinking_switches(request.think),
         }

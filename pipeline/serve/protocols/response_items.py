@@ -22,7 +22,7 @@ class Stored:
 
 
 class ResponseStore:
-    """In memory only. Those that have been continued go first, and then the least used."""
+    """In memory only. It evicts continued responses first, and then the least recently used."""
 
     def __init__(self) -> None:
         self._stored: dict[str, Stored] = {}
@@ -73,7 +73,7 @@ def as_messages(items: list[Object]) -> list[Object]:
     messages: list[Object] = []
 
     def reply(*absent: str) -> Object:
-        """The one that is being put together, unless it already has one of these fields."""
+        """The last message, if it is the assistant's and lacks these fields, or else a new one."""
         if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & set(absent):
             messages.append({"role": "assistant"})
         return messages[-1]
@@ -94,9 +94,8 @@ def as_messages(items: list[Object]) -> list[Object]:
                 messages.append({"role": "tool"} | result)
             case {"type": "reasoning"}:
                 if thought := _thought(item.get("content") or item.get("summary")):
-                    reply("content", "tool_calls", "reasoning_content")["reasoning_content"] = (
-                        thought
-                    )
+                    message = reply("content", "tool_calls", "reasoning_content")
+                    message["reasoning_content"] = thought
             case _:
                 raise invalid(
                     "input",

@@ -38,7 +38,7 @@ from pipeline.serve.protocols.common import (
 from pipeline.serve.protocols.response_items import KEY_LENGTH, ResponseStore, as_messages
 
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
-_REPEATED = {  # a response has these of its request
+_REPEATED = {  # the request's fields that a response repeats
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),
     *("previous_response_id", "temperature", "tool_choice", "tools", "top_p", "truncation"),
 }
@@ -106,9 +106,9 @@ class Responses(Protocol):
         self._key, self._created = secrets.token_hex(KEY_LENGTH // 2), int(time.time())
         self._numbers = count()
         self._output: list[Object] = []  # the finished items
-        self._open: Object | None = None  # a message or reasoning, with these so far:
-        self._texts: list[str] = []
-        self._logprobs: list[Object] = []
+        self._open: Object | None = None  # the message or reasoning item that is being written
+        self._texts: list[str] = []  # of the open item
+        self._logprobs: list[Object] = []  # of the open item
         self._unsent: list[Object] = []  # log-probabilities, which go with the next text
 
     def whole(self, replies: Sequence[Reply]) -> Object:

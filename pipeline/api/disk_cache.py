@@ -7,7 +7,14 @@ from typing import Any
 
 from pipeline.errors import InvalidInput, StorageError
 from pipeline.sources import FROM_GGUF, export, hub
-from pipeline.sources.inventory import StoredModel, find_stored, meant_by, stored_models
+from pipeline.sources.encoder import ENCODER
+from pipeline.sources.inventory import (
+    StoredModel,
+    find_stored,
+    meant_by,
+    stored_encoders,
+    stored_models,
+)
 from pipeline.store import Entry, Store
 
 
@@ -55,6 +62,10 @@ class DiskCache:
         """One for each model, including the user's own, which are known only from the cache."""
         entries, exports = self._store.entries(), export.by_origin(self._store)
 
+        for entry in entries:
+            if entry.kind == "exports" and entry.label.endswith(ENCODER):
+                exports.setdefault(entry.label.removesuffix(ENCODER), []).append(entry.path)
+
         def holding(name: str, label: str, model: StoredModel | None = None) -> Holding:
             # Two models can share a label. Exports are slow to redo, so they are matched by origin.
             made = [e for e in entries if e.kind != "exports" and _is_named(e, label)]
@@ -62,7 +73,8 @@ class DiskCache:
                 name, model, made + [e for e in entries if e.path in exports.get(name, ())]
             )
 
-        found = {model.name: holding(model.name, model.label, model) for model in self.models()}
+        models = [*self.models(), *stored_encoders()]
+        found = {model.name: holding(model.name, model.label, model) for model in models}
         for origin in sorted(exports.keys() - found.keys()):
             found[origin] = holding(origin, origin if hub.is_hub_id(origin) else Path(origin).name)
         for entry in entries:

@@ -27,11 +27,17 @@ from pipeline.drafting.drafter import Sources
 from pipeline.drafting.phrases import Phrases
 from pipeline.engine.loop import Engine
 from pipeline.engine.sequence import Progress, Sequence
-from pipeline.errors import ContextOverflow, InvalidInput
+from pipeline.errors import ContextOverflow, InvalidInput, ModelUnavailable
 from pipeline.graph.retro_file import LAYERS_FILE, folder_of
 from pipeline.reply import Message, Reply
 from pipeline.retrieval.embedder import Embedder
-from pipeline.retrieval.passages import CHUNKS_FILE, INDEX_FILE, Passages, Retriever
+from pipeline.retrieval.passages import (
+    CHUNKS_FILE,
+    DESCRIPTION_FILE,
+    INDEX_FILE,
+    Passages,
+    Retriever,
+)
 from pipeline.sources import hub
 from pipeline.store import Store, digest
 from pipeline.text.template import TemplateArgs, Tools
@@ -97,7 +103,13 @@ class StaticLLMPipeline:
         self._retriever, self._retrieval_id = None, None
         if config.retrieval and executor.retro:
             passages = Passages(folder := folder_of(config.retrieval), executor.retro)
-            embedder = Embedder(passages.embedder, "CPU", cache_dir=cache_dir, download=download)
+            try:
+                embedder = Embedder(
+                    passages.embedder, "CPU", cache_dir=cache_dir, download=download
+                )
+            except ModelUnavailable as error:
+                file = folder / DESCRIPTION_FILE
+                raise ModelUnavailable(f'{error}\nIt is the "embedder" of {file}.') from error
             self._retriever = Retriever(passages, embedder, self._tokenizer)
             self._retrieval_id = digest(
                 [store.content_hash(folder / name) for name in _RETRIEVAL_FILES]

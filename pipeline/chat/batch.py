@@ -45,7 +45,8 @@ class Item:
 
 def run_batch(args: Namespace, options: Record) -> int:
     """Returns the exit status."""
-    items = _read_items(args.batch, [args.model, args.weights, args.kv, args.system, options])
+    settings = [args.model, args.weights, args.kv, args.system, options]
+    items = _read_items(args.batch, settings + ([args.retrieval] if args.retrieval else []))
     path = _output_for(args.batch, args.output)
     with _resumed(path, items) as (out, kept):
         done, errors = len(kept), sum("error" in record for record in kept)

@@ -136,6 +136,8 @@ class Terminal:
         self._session.cancel.set()  # so that the first Ctrl-C stops a download
         try:
             self._session.use(open_pipeline(args))
+            if self._args.retrieval:
+                self._display.note("--retrieval was for the first model, and is now off.")
             self._args = args
         except (PipelineError, MemoryError, OSError, KeyboardInterrupt) as error:
             self._display.note(f"Error: {error}" if str(error) else f"{name} was not loaded.")

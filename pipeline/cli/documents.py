@@ -44,10 +44,11 @@ def as_messages(path: str) -> list[str]:
     return list(_within_limit(texts, path))
 
 
-def documents_in(path: str) -> Iterator[tuple[str, str]]:
-    """The name and the text of each file in a folder, or of a pattern."""
+def documents_in(path: str, without: str | None = None) -> Iterator[tuple[str, str]]:
+    """The name and the text of each file in a folder or of a pattern, but not in ``without``."""
+    skipped = Path(os.path.realpath(os.path.expanduser(without))) if without else None  # noqa: PTH111
     total, path = 0, os.path.expanduser(path)  # noqa: PTH111
-    for name, text in _documents(path, MAX_CORPUS_FILES):
+    for name, text in _documents(path, MAX_CORPUS_FILES, skipped):
         if (total := total + len(text)) > MAX_CORPUS_CHARACTERS:
             raise TooLong(path, MAX_CORPUS_CHARACTERS)
         yield name, text
@@ -107,8 +108,10 @@ def _matches(path: Path) -> Iterator[Path]:
     return (f for f in found if names_hidden or "/." not in f"/{f.relative_to(folder).as_posix()}")
 
 
-def _documents(path: str, most: int) -> Iterator[tuple[str, str]]:
-    files = sorted(islice(filter(Path.is_file, _matches(Path(path).absolute())), most + 1))
+def _documents(path: str, most: int, skipped: Path | None = None) -> Iterator[tuple[str, str]]:
+    found = filter(Path.is_file, _matches(Path(path).absolute()))
+    wanted = (file for file in found if not (skipped and file.resolve().is_relative_to(skipped)))
+    files = sorted(islice(wanted, most + 1))
     if len(files) > most:
         raise TooLong(path, most, "files")
     root, left_out = os.path.commonpath([file.parent for file in files] or [Path()]), []

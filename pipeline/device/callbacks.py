@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -102,5 +102,6 @@ def signals_deferred() -> Iterator[None]:
                 signal.signal(number, handler)
         finally:
             deferred, received = received or [], None
-        for number in deferred:
-            handlers[number](number, None)
+        with ExitStack() as calls:  # each runs, even if an earlier one raises
+            for number in reversed(deferred):
+                calls.callback(handlers[number], number, None)

@@ -65,6 +65,7 @@ class _WithNpu(Router):
         super().__init__(executor)
         self.ladder, self._npu = ladder, ladder.executor
         self._warned: str | None = None
+        self._cpu: Executor | None = None  # if it has had to take over
         weakref.finalize(self, ladder.close)
 
     def load(self, wanted: Callable[[], bool], start: int) -> None:
@@ -76,7 +77,8 @@ class _WithNpu(Router):
         self.ladder.reach(self._npu.shapes.max_context)
 
     def clear(self) -> None:
-        self._npu.clear()
+        for executor in {self._npu, self.executor, self._cpu or self._npu}:
+            executor.clear()
 
     def _warn_of_cpu(self, limit: int) -> None:
         """Warns that the CPU takes over, once for each reason."""
@@ -96,7 +98,6 @@ class NpuFirst(_WithNpu):
     def __init__(self, ladder: Ladder, open_cpu: Callable[[], Executor]) -> None:
         super().__init__(ladder.executor, ladder)
         self._open_cpu = open_cpu
-        self._cpu: Executor | None = None
 
     def routes(self, pending: Sequence[range]) -> Sequence[Route | None]:
         ladder = self.ladder

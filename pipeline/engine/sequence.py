@@ -36,6 +36,7 @@ class Sequence:
         retriever: Retriever | None = None,
     ) -> None:
         self._retriever = retriever
+        self._last_choice = 0  # the position of the last token that no grammar has forced
         options = request.options
         self._only_reads = options.max_new_tokens == 0
         needs_logits = (options.logprobs, options.prompt_logprobs) != (None, None)
@@ -158,6 +159,8 @@ class Sequence:
         if self._only_reads:
             self._end = start
         else:
+            if self._retriever and not self.forced():
+                self._last_choice = start
             self._append(self._request.sampler.pick(logits), logits)
             self._take_forced()
         return self.token_ids[start:]
@@ -233,7 +236,7 @@ class Sequence:
         """The passages retrieved for the prompt's last whole chunk, and for every later one."""
         if not (self._retriever and self.cache):
             return ()
-        tokens, length = self.cache.retro, len(self._request.prompt_ids)
+        tokens, length = self.cache.retro[: self._last_choice], len(self._request.prompt_ids)
         before = next((each for each in reversed(tokens[:length]) if each.neighbours), None)
         read = (
             each.neighbours.ids for each in [before, *tokens[length:]] if each and each.neighbours

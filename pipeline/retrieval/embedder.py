@@ -68,7 +68,7 @@ class Embedder:
             )
         self._tokenizer = tokenizer
         self.name, self.max_tokens = files.name, files.max_tokens
-        self.size = files.size * len(files.pooling)
+        self.size = files.size
         self._encoder: Encoder | None = None
         self.device = self._open(config)
 
@@ -95,8 +95,8 @@ class Embedder:
 
     def embed_ids(self, texts: list[list[int]]) -> np.ndarray:
         """Like ``embed``, for the token ids that ``encode`` gave."""
-        if not all(0 < len(ids) <= self.max_tokens for ids in texts):
-            raise InvalidInput(f"Each text must have from 1 to {self.max_tokens:,} tokens.")
+        if not (isinstance(texts, list) and all(map(self._is_encoded, texts))):
+            raise InvalidInput(f"Each text must be a list of 1 to {self.max_tokens:,} token ids.")
         vectors = np.full((len(texts), self.size), np.nan, np.float32)
 
         def take(index: int, states: np.ndarray) -> None:
@@ -108,7 +108,7 @@ class Embedder:
             self._encoder.run(texts, take)
         if not np.isfinite(vectors).all():
             raise NumericalError
-        return unit_length(vectors) if self._files.normalises else vectors
+        return vectors
 
     def close(self) -> None:
         """Frees the compiled models."""
@@ -122,6 +122,14 @@ class Embedder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _is_encoded(self, ids: object) -> bool:
+        known = range(self._files.vocabulary)
+        return (
+            isinstance(ids, list)
+            and 0 < len(ids) <= self.max_tokens
+            and all(type(id_) is int and id_ in known for id_ in ids)
+        )
+
     def _cleaned(self, text: object) -> str:
         if not isinstance(text, str):
             raise InvalidInput(f"Each text must be a string, not a {type(text).__name__}.")
@@ -130,7 +138,8 @@ class Embedder:
         return text.lower() if self._files.lowers_case else text
 
     def _pooled(self, states: np.ndarray) -> np.ndarray:
-        return np.concatenate([_POOLINGS[mode](states) for mode in self._files.pooling])
+        vector = np.concatenate([_POOLINGS[mode](states) for mode in self._files.pooling])
+        return (unit_length(vector) if self._files.normalises else vector)[: self.size]
 
     def _open(self, config: Config) -> str:
         """Sets the encoder up on the NPU or the CPU, and returns that device's label."""
@@ -164,7 +173,8 @@ class Embedder:
             return str(products.sum(axis=1).min()).encode()
 
         graph = [store.content_hash(f) for f in (files.graph, files.graph.with_suffix(".bin"))]
-        code = store.code_hash([Path(__file__).parents[1] / "graph" / "packing.py"])
+        root = Path(__file__).parents[1]
+        code = store.code_hash([root / "graph" / "packing.py", *root.glob("ir/*.py")])
         key = [graph, code, files.pooling, files.max_tokens, ov.get_version()]
         key += [profile.label, profile.target, repr(properties)]
         label = f"{files.name}: {profile.label}, self-check"

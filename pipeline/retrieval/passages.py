@@ -19,6 +19,7 @@ DESCRIPTION_FILE, CHUNKS_FILE, INDEX_FILE = "passages.json", "chunks.npy", "inde
 PADDING = -1
 
 _PROBE = "This sentence tells one embedding model from another."
+_VECTORS_AT_ONCE = 1 << 16
 _SAME_EMBEDDER = 0.99  # the cosine of the probe's vectors
 
 
@@ -111,7 +112,9 @@ def write_passages(
     chunks = np.concatenate(list(documents.values()))
     np.save(folder / CHUNKS_FILE, chunks)
     index = Index(ndim=embedder.size, metric="cos", dtype="i8")
-    index.add(np.arange(len(chunks)), np.asarray(vectors, np.float32))
+    for start in range(0, len(chunks), _VECTORS_AT_ONCE):
+        part = np.asarray(vectors[start : start + _VECTORS_AT_ONCE], np.float32)
+        index.add(start + np.arange(len(part)), part)
     (folder / INDEX_FILE).write_bytes(index.save() or b"")
     description = {
         **described,

@@ -11,26 +11,20 @@ from pipeline.cli.fitting import add_fitting_arguments, progress_bar
 from pipeline.cli.model import add_source_arguments, source_options
 from pipeline.tuning.retrofit import DEFAULT_EMBEDDER, SCORING, retrofit
 
-_SIGNIFICANT = 3  # standard errors
-
 
 def main() -> None:
-    args = _parser().parse_args()
-    options, documents = source_options(args), documents_in(args.documents)
+    args = _parser().parse_intermixed_args()
+    options, documents = source_options(args), documents_in(args.documents, without=args.out)
     with progress_bar(args.minutes, SCORING, f"{args.out} is finished") as show:
         done = retrofit(
             options, documents, args.out, args.embedding_model, args.minutes, args.seed, show
         )
-    true, shuffled, none = done.losses.T
-    gain = shuffled - true
-    error = gain.std(ddof=1) / len(gain) ** 0.5 if len(gain) > 1 else float("inf")
+    true, shuffled, none = done.losses.mean(axis=0)
     lines = [
         f"Indexed {done.documents:,} documents of {done.tokens:,} tokens for {done.model}.",
-        f"On {len(gain)} held-out documents the loss is {true.mean():.3f} with their neighbours, "
-        f"{shuffled.mean():.3f} with shuffled ones, and {none.mean():.3f} without the new layers.",
-        "The neighbours help."
-        if gain.mean() > _SIGNIFICANT * error
-        else "That does not show that the neighbours help. More documents or --minutes may.",
+        f"On {len(done.losses)} held-out documents the loss is {true:.3f} with their neighbours, "
+        f"{shuffled:.3f} with shuffled ones, and {none:.3f} without the new layers.",
+        done.verdict,
         f"To use it, add: --retrieval {args.out}",
     ]
     print(printable("\n".join(lines)))

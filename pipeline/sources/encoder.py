@@ -14,6 +14,8 @@ from pipeline.store import Store
 
 log = logging.getLogger(__name__)
 
+ENCODER = ", encoder"  # ends the label of an export
+
 _MODULES, _SETTINGS = "modules.json", "sentence_bert_config.json"
 _PROMPTS = "config_sentence_transformers.json"
 _OWN_FILE = re.compile(rf"{_MODULES}|{_SETTINGS}|{_PROMPTS}|\d+_Pooling/config\.json")
@@ -34,7 +36,8 @@ class EncoderFiles:
     name: str
     folder: Path  # has the tokenizer
     graph: Path
-    size: int  # of a token's state
+    size: int  # of a vector, which may be cut short after normalising
+    vocabulary: int
     max_tokens: int
     pooling: tuple[str, ...]
     normalises: bool
@@ -63,9 +66,13 @@ def obtain_encoder(model: str | Path, store: Store) -> EncoderFiles:
         ) from error
 
 
+def is_encoder(folder: Path) -> bool:
+    return (folder / _MODULES).exists()
+
+
 def _download(hub_id: str) -> Path:
     folder = hub.find_on_disk(hub_id)
-    if folder and (folder / _MODULES).exists() and any(folder.glob("*_Pooling/config.json")):
+    if folder and is_encoder(folder) and any(folder.glob("*_Pooling/config.json")):
         return folder
 
     def vet(folder: Path, names: set[str]) -> None:
@@ -105,8 +112,12 @@ def _settings(name: str, folder: Path) -> dict[str, Any]:
     tokenizer = files.read_settings(folder / files.TOKENIZER_CONFIG)
     limits = (tokenizer.get("model_max_length"), config.get("max_position_embeddings"))
     longest = own.get("max_seq_length") or min(filter(None, [*limits, _MOST_TOKENS]))
+    size, vocabulary = config.get("hidden_size") or config.get("dim"), config.get("vocab_size")
+    if not (size and vocabulary):
+        raise ModelUnavailable(f"{name} has no {files.CONFIG} with its sizes. Get the whole model.")
     return {
-        "size": config.get("hidden_size") or config.get("dim"),
+        "size": min(size * len(modes), prompts.get("truncate_dim") or size * len(modes)),
+        "vocabulary": vocabulary,
         "max_tokens": int(min(longest, _MOST_TOKENS)),
         "pooling": tuple(modes),
         "normalises": len(kinds) == 3,
@@ -126,4 +137,4 @@ def _graph(name: str, folder: Path, store: Store) -> Path:
         child.export_encoder(name, folder, output)
 
     key = ["encoder", hash_of(folder, store)]
-    return store.fetch("exports", key, build, label=f"{name}, encoder") / files.GRAPH
+    return store.fetch("exports", key, build, label=name + ENCODER) / files.GRAPH

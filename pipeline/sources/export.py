@@ -156,7 +156,7 @@ def _checkpoints(origin: str, store: Store) -> Iterator[Checkpoint]:
 
 def _records(store: Store) -> Iterator[tuple[Checkpoint, Path]]:
     for folder in store.folders("exports"):
-        with suppress(OSError, ValueError):  # a damaged one
+        with suppress(OSError, TypeError, ValueError):  # a damaged one, or an encoder
             yield Checkpoint(**json.loads((folder / _RECORD).read_bytes())), folder
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pipeline.errors import PipelineError
 from pipeline.sources import export, files, hub, ir
 from pipeline.sources.architecture import check_architecture
+from pipeline.sources.encoder import is_encoder
 from pipeline.sources.gguf import names as gguf
 from pipeline.sources.gguf import ollama
 from pipeline.sources.recommended import spelled_out
@@ -18,7 +19,7 @@ from pipeline.store import Store
 _GGUF_TYPE = re.compile(r"[-._](Q\d\w*|B?F16|F32)$", re.IGNORECASE)
 _AS_INT8 = 1.8  # the largest factor by which a 4-bit GGUF file grows when converted to int8
 
-Kind = Literal["checkpoint", "IR", "GGUF", "Ollama"]
+Kind = Literal["checkpoint", "IR", "GGUF", "Ollama", "embedding"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class StoredModel:
 
 def stored_models(store: Store) -> list[StoredModel]:
     return sorted(_models(store, lambda name: True), key=lambda model: model.name.lower())
+
+
+def stored_encoders() -> Iterator[StoredModel]:
+    """The embedding models that have been downloaded."""
+    for hub_id, folder in hub.downloads():
+        with suppress(PipelineError, OSError):
+            if is_encoder(folder) and hub.find_on_disk(hub_id):
+                weights = files.weight_files(folder, files.names_in(folder))
+                yield _described(hub_id, hub_id, "embedding", [folder / name for name in weights])
 
 
 def find_stored(name: str, store: Store) -> StoredModel | None:

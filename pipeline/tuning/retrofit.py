@@ -1,5 +1,6 @@
 """A whole retrofit: indexing the documents, fitting RETRO's layers, and scoring the result."""
 
+import logging
 import shutil
 import time
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,8 @@ from pipeline.store.renaming import put_in_place
 from pipeline.text.tokenizer import Tokenizer
 from pipeline.tuning.schedule import Progress, Schedule, check_torch, exclusive_lock
 
+log = logging.getLogger(__name__)
+
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SCORING = "Scoring"  # the progress label after the result has been written
 
@@ -40,8 +43,10 @@ _LEAST_DOCUMENTS = 4
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 10, 100
 _SCORING_SHARE, _LEAST_FITTING_SHARE = 0.05, 0.5  # of the time
 _MOST_EPOCHS = 2
+_LEAST_TRIALS, _SIGNIFICANT = 10, 3  # held-out documents, and standard errors
 _CHUNKS_AT_ONCE = 1024
 _FITTING_BYTES = 2 << 30  # torch and a batch
+_LINK_BYTES = 160  # for a chunk, in the index. It is in memory twice while it is saved.
 _WORK = ".unfinished"
 
 
@@ -51,6 +56,18 @@ class Retrofitted:
     documents: int
     tokens: int
     losses: np.ndarray  # [held-out windows, 3]: with their neighbours, with others, and with none
+    ran_out_of_time: bool
+
+    @property
+    def verdict(self) -> str:
+        gains = self.losses[:, 1:] - self.losses[:, :1]
+        if len(gains) < _LEAST_TRIALS:
+            return "Those are too few to tell whether the neighbours help."
+        errors = gains.std(axis=0, ddof=1) / len(gains) ** 0.5
+        if (gains.mean(axis=0) > _SIGNIFICANT * errors).all():
+            return "The neighbours help."
+        more = "documents or --minutes" if self.ran_out_of_time else "documents"
+        return f"That does not show that the neighbours help. More {more} may."
 
 
 def retrofit(
@@ -89,6 +106,9 @@ def retrofit(
         schedule, seconds = Schedule(work, progress), 60 * minutes
         if not (work / "indexed").exists():
             with Embedder(embedder, "CPU", cache_dir=options["cache_dir"]) as model:
+                _check_memory(
+                    sum(map(len, chunks.values())) * 2 * (model.size + _LINK_BYTES), "The index"
+                )
                 vectors = _embed(chunks, model, tokenizer, work, schedule)
                 write_passages(folder, chunks, vectors, model, {"embedder": embedder})
                 del vectors
@@ -116,10 +136,10 @@ def retrofit(
     for trial in fit.trials():
         losses.append(trial)
         progress(SCORING, seconds * (1 - _SCORING_SHARE) + (spent := time.monotonic() - began))
-        if spent > seconds * _SCORING_SHARE and len(losses) > 1:
+        if spent > seconds * _SCORING_SHARE and len(losses) >= _LEAST_TRIALS:
             break
     tokens = sum(int((each != PADDING).sum()) for each in chunks.values())
-    return Retrofitted(files.name, len(chunks), tokens, np.array(losses))
+    return Retrofitted(files.name, len(chunks), tokens, np.array(losses), fit.epochs < _MOST_EPOCHS)
 
 
 def _distinct(documents: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -155,10 +175,14 @@ def _check_model(files: ModelFiles) -> None:
     parameters = size * (
         config["num_hidden_layers"] * (4 * size + 3 * inner) + config["vocab_size"]
     )
-    if (needed := _FITTING_BYTES + 4 * parameters) > Memory.now().available:
+    _check_memory(_FITTING_BYTES + 4 * parameters, f"Retrofitting {files.name}")
+
+
+def _check_memory(needed: int, what: str) -> None:
+    if needed > Memory.now().available:
         raise ModelUnavailable(
-            f"Retrofitting {files.name} needs {needed / 1e9:.1f} GB of free memory. Close other "
-            "programs, or choose a smaller model."
+            f"{what} needs {needed / 1e9:.1f} GB of free memory. Close other programs, or choose "
+            "a smaller model or fewer documents."
         )
 
 
@@ -202,10 +226,12 @@ def _work_folder(folder: Path, key: str) -> Iterator[Path]:
     """A locked folder for this run. Those of runs with another ``key`` are deleted."""
     work = folder / _WORK / key
     try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # it will hold the documents' text
         work.mkdir(parents=True, exist_ok=True)
         with exclusive_lock(work.parent / "lock", f"writing to {folder}"):
             for other in work.parent.iterdir():
                 if other.is_dir() and other != work:
+                    log.info("The documents or the options have changed. Starting afresh.")
                     shutil.rmtree(other)
             yield work
     except OSError as error:

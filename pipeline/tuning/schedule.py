@@ -48,7 +48,7 @@ class Schedule:
         self._file, self.progress = folder / "state.json", progress
         try:
             self.state = _State(**json.loads(self._file.read_bytes()))
-        except FileNotFoundError, ValueError:  # a power cut can leave it empty
+        except FileNotFoundError, TypeError, ValueError:  # a power cut can leave it empty
             self.state = _State()
 
     def note(self, **changes: Any) -> None:

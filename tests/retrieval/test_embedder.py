@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from sentence_transformers import SentenceTransformer
 
 from pipeline import DeviceUnavailable, Embedder, InvalidInput, UnsupportedModel
-from pipeline.api import unit_length
+from pipeline.api import DiskCache, unit_length
 from pipeline.device.encoder import pack
 from pipeline.tuning.retrofit import DEFAULT_EMBEDDER
 from tests.npu.helpers import LABEL
@@ -60,6 +60,10 @@ def test_a_real_model_from_the_hub():
     found = Embedder(DEFAULT_EMBEDDER, "CPU").embed(texts, truncate=True)
     assert (found * reference(DEFAULT_EMBEDDER, texts)).sum(axis=1).min() >= 0.999
     assert Embedder(DEFAULT_EMBEDDER, "CPU", download=False).size == 384
+    cache = DiskCache(None)
+    (row,) = (each.described() for each in cache.holdings() if each.name == DEFAULT_EMBEDDER)
+    assert (row["kind"], min(row["file_bytes"], row["cache_bytes"]) > 4e7) == ("embedding", True)
+    assert cache.find_model(DEFAULT_EMBEDDER) is None
 
 
 def test_a_text_is_not_affected_by_those_beside_it_or_by_other_threads(embedder):
@@ -90,6 +94,21 @@ def test_a_long_text_is_refused_unless_it_may_be_truncated(embedder):
 def test_what_is_no_list_of_texts_is_refused(embedder, texts):
     with pytest.raises(InvalidInput):
         embedder.embed(texts)
+
+
+@pytest.mark.parametrize("ids", [[[10**7]], [[-1]], [1, 2], ["hello"], [[]]])
+def test_what_are_no_token_ids_is_refused(embedder, ids):
+    with pytest.raises(InvalidInput, match="token ids"):
+        embedder.embed_ids(ids)
+
+
+def test_a_models_own_prompt_and_shorter_vectors_are_kept(tmp_path):
+    folder = shutil.copytree(tiny_encoder(), tmp_path / "model")
+    file = folder / "config_sentence_transformers.json"
+    own = {"truncate_dim": 8, "prompts": {"query": f"{WORDS[3]} "}, "default_prompt_name": "query"}
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | own), "utf-8")
+    found = Embedder(folder, "CPU").embed(TEXTS[:5])
+    np.testing.assert_allclose(found, reference(folder, TEXTS[:5]), atol=0.005)
 
 
 def test_models_that_would_come_out_wrong_are_refused(tiny, tmp_path):

@@ -170,6 +170,21 @@ def test_a_reply_names_the_passages_that_it_read(llm):
     assert llm.generate(prompt[:3], max_new_tokens=2).passages == ()
 
 
+def test_forced_tokens_at_a_replys_end_name_no_more_passages(llm, model, folder, ids):
+    properties = {"a": {"type": "boolean"}, "b": {"const": "one two three four five six " * 3}}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["a", "b"],
+        "additionalProperties": False,
+    }
+    with load(model.ir, retrieval=folder, speculate=False) as plain:
+        found, expected = (
+            each.generate(ids[:20], json_schema=schema, temperature=0) for each in (llm, plain)
+        )
+    assert found.passages == expected.passages != ()
+
+
 def test_reused_and_saved_caches_keep_their_neighbours(llm, model, ids, tmp_path, monkeypatch):
     options = GREEDY | {"max_new_tokens": 3}
     expected = [cold(llm, prompt, **options) for prompt in (ids[:43], ids[:27])]
@@ -211,6 +226,14 @@ def test_the_server_names_the_passages(llm, model, folder, ids, tmp_path):
         )
         *_, last = server.chat(max_tokens=2, stream=True)
         assert last.choices[0].passages
+        prompt = {"model": "any", "prompt": llm.decode(ids[:30]), "stream": False}
+        assert server.http.post(
+            "/api/generate", json=prompt | {"options": {"num_predict": 2}}
+        ).json()["passages"]
+        response = server.client.responses.create(
+            model="any", input=prompt["prompt"], max_output_tokens=16
+        )
+        assert response.passages
         refused = server.http.post("/v1/embeddings", json={"input": "a"})
         assert (refused.status_code, "--embedding-model" in refused.text) == (400, True)
 

@@ -1,6 +1,8 @@
 """``static-llm retrofit``, on a tiny model."""
 
 import re
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from pipeline import InvalidInput, ModelUnavailable, UnsupportedModel
 from pipeline.graph.retro_file import read_retrofit
 from pipeline.retrieval.passages import Passages
 from pipeline.tuning import retro_fitting, schedule
-from pipeline.tuning.retrofit import retrofit
+from pipeline.tuning.retrofit import DEFAULT_EMBEDDER, Retrofitted, retrofit
 from tests.drafting.test_tune import command
 from tests.engine.helpers import TOLERANCE, engine_of, load
 from tests.retrieval.helpers import documents
@@ -29,9 +31,13 @@ def test_the_command_writes_a_folder_that_the_chat_reads(tiny, tmp_path):
     for name, text in documents(8).items():
         (file := tmp_path / "documents" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, "utf-16")
-    model, out = tiny("llama").checkpoint, tmp_path / "out"
+    model, out = tiny("llama").checkpoint, tmp_path / "documents" / "out"
+    (out / ".unfinished").mkdir(parents=True)
+    (out / "passages.json").write_text(
+        "What an earlier run has left is no document. " * 20, "utf-8"
+    )
     options = "--documents", tmp_path / "documents", "--embedding-model", tiny_encoder()
-    done = command("retrofit", "--model", model, *options, "--minutes", 0.1, out)
+    done = command("retrofit", model, *options, "--minutes", 0.1, out)
     assert re.search(r"Indexed 8 documents.*\n.*the loss is", done.stdout), done.stderr
     assert {file.name for file in out.iterdir()} == {
         "layers.safetensors",
@@ -51,13 +57,20 @@ def test_an_interrupted_run_goes_on_and_reads_no_forbidden_document(tiny, tmp_pa
     model, texts, out, seen = tiny("llama").checkpoint, documents(12), tmp_path / "out", []
     texts["copy.txt"] = texts["notes/0.txt"]
 
-    def interrupting(doing, seconds):
-        if sum(each.startswith("Fitting") for each in seen) == 3:
-            raise KeyboardInterrupt
-        seen.append(doing)
+    monkeypatch.setattr("pipeline.tuning.retrofit._CHUNKS_AT_ONCE", 16)
 
-    with pytest.raises(KeyboardInterrupt):
-        run(model, texts, out, interrupting)
+    def interrupting(doing, seconds):
+        is_fourth_step = sum(each.startswith("Fitting") for each in seen) == 3
+        seen.append(doing)
+        if len(seen) == 2 or is_fourth_step:
+            raise KeyboardInterrupt
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            run(model, texts, out, interrupting)
+    indexing = [each for each in seen if each.startswith("Indexing")]
+    assert len(set(indexing)) == len(indexing) > 2
+    assert out.stat().st_mode & 0o077 == 0 or sys.platform == "win32"
     with pytest.raises(InvalidInput, match="has no layers"):
         read_retrofit(out)
 
@@ -104,3 +117,36 @@ def test_what_cannot_be_retrofitted_is_refused_and_leaves_nothing(tiny, tmp_path
     with pytest.raises(UnsupportedModel, match="gpt2"):
         run(tiny("gpt2").ir, documents(8), out)
     assert not out.exists()
+
+
+@pytest.mark.slow
+def test_a_real_model_learns_to_read_its_neighbours(smollm, tmp_path, monkeypatch):
+    """Each text comes twice, a little changed, and no model could guess it."""
+    monkeypatch.setattr("pipeline.tuning.retrofit._HELD_OUT_EVERY", 4)
+    monkeypatch.setattr("pipeline.tuning.retrofit._MOST_EPOCHS", 0.5)
+    texts = {
+        f"{copy}{name}": text + copy for name, text in documents(20, 70).items() for copy in "ab"
+    }
+    options = {"model": smollm.checkpoint, "weights": None, "cache_dir": None}
+    monkeypatch.setattr(
+        "pipeline.sources.child.run",
+        lambda _, source, output, *rest: shutil.copytree(smollm.ir, output, dirs_exist_ok=True),
+    )
+    done = retrofit(options, texts.items(), tmp_path, DEFAULT_EMBEDDER, 2, 0, lambda *_: None)
+    assert done.verdict == "The neighbours help."
+
+
+@pytest.mark.parametrize(
+    ("count", "others", "verdict"),
+    [
+        (10, (3, 3), "neighbours help."),
+        (9, (3, 3), "too few"),
+        (10, (3, 1), "not show"),
+        (10, (2, 3), "not show"),
+    ],
+)
+def test_the_neighbours_help_only_if_they_beat_shuffled_ones_and_the_base(count, others, verdict):
+    losses = [2, *others] + np.random.default_rng(0).normal(0, 0.1, (count, 3))
+    said = Retrofitted("", 0, 0, losses, False).verdict
+    assert verdict in said
+    assert said.startswith("The neighbours") == (verdict == "neighbours help.")

@@ -42,6 +42,7 @@ def test_prompts_go_to_the_npu_and_replies_and_short_turns_to_the_cpu(model, cac
 @pytest.mark.parametrize(
     ("family", "kv"), [("llama", "fp16"), ("llama", "int8"), ("mistral", "fp16")]
 )
+@pytest.mark.slow
 def test_logits_stay_within_the_bound_as_rows_go_to_and_fro(tiny, cache, monkeypatch, family, kv):
     model, ids = tiny(family, "int8").ir, random_ids(120)
     llm = load(model, "NPU+CPU", cache_dir=cache, kv=kv, self_check=False)
@@ -69,6 +70,7 @@ def test_a_saved_conversation_continues_only_on_the_same_devices(model, cache, t
 
 
 @EITHER
+@pytest.mark.slow
 def test_batches_scores_schemas_and_a_draft_model(model, cache, monkeypatch, device):
     llm = load(model, device, cache_dir=cache, draft=model)
     prompts = [random_ids(n)[::-1] for n in (2, 20, 45, 70)]

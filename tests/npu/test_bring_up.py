@@ -72,6 +72,7 @@ def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, faul
     assert (unchecked.device, unchecked.device_check) == (LABEL, None)
 
 
+@pytest.mark.slow
 def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatch, caplog):
     monkeypatch.setattr("pipeline.device.devices.Npu", lambda: Npu(driver="2"))
     load(model, cache_dir=cache)
@@ -108,6 +109,7 @@ def test_only_a_change_of_code_makes_graphs_and_blobs_again(model, cache, tmp_pa
     assert static.Graphs.of(files, form, "fp16", Store(cache)).folder not in entries
 
 
+@pytest.mark.slow
 def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):
     shutil.rmtree(cache / "compiled")
     with monkeypatch.context() as patch:

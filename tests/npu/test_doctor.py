@@ -38,6 +38,7 @@ def test_it_checks_and_times_the_model(doctor, cache):
     assert "Recommended" in text
 
 
+@pytest.mark.slow
 def test_json_has_figures_to_tune_by_and_nothing_of_the_user(doctor, tiny, cache, monkeypatch):
     monkeypatch.setenv("LOGNAME", "marguerite")
     model = cache.parent / "marguerite's diary"
@@ -60,6 +61,7 @@ def test_json_has_figures_to_tune_by_and_nothing_of_the_user(doctor, tiny, cache
     assert npu["properties"]["decode"]["NPUW_FOLD"] == "YES"
 
 
+@pytest.mark.slow
 def test_a_failed_check_fails_the_command_until_it_passes(doctor, monkeypatch):
     message = FAULTS["stale rows"][-1]
     with monkeypatch.context() as patch:

@@ -67,6 +67,7 @@ def test_the_lookup_is_on_the_host_and_the_layers_fold(tiny, shape):
 
 
 @pytest.mark.parametrize("weights", ["int8", "fp16"])
+@pytest.mark.slow
 def test_a_narrow_table_reaches_the_device_decompressed(tiny, weights):
     parts = ours(model_of(tiny, weights, hidden_size=64), DECODE)
     (part,) = (part for part in parts if part.shapes_of("Gather"))

@@ -66,6 +66,7 @@ def test_a_reply_waits_for_no_larger_window(model, cache, expected, monkeypatch,
     assert not load(model, "auto", cache_dir=cache).npu_failed  # stopping it was no failure
 
 
+@pytest.mark.slow
 def test_short_of_memory_a_reply_waits_for_its_window(model, cache, monkeypatch):
     forget_last_window(model, cache)
     monkeypatch.setattr("pipeline.device.routing._SPARE_BYTES", 1 << 60)
@@ -77,6 +78,7 @@ def test_short_of_memory_a_reply_waits_for_its_window(model, cache, monkeypatch)
 @pytest.mark.parametrize(
     ("fault", "message"), [("abort", "crashed"), ("NaN in the last window", None)]
 )
+@pytest.mark.slow
 def test_the_cpu_takes_over_from_a_window_that_fails(
     model, cache, expected, monkeypatch, caplog, fault, message
 ):
@@ -140,6 +142,7 @@ def test_long_prompts_take_wide_calls_over_about_twice_the_slots_in_use(tiny, mo
         assert logit_error(found, cpu.logits(ids)) < LOGIT_TOLERANCE / 10
 
 
+@pytest.mark.slow
 def test_a_window_that_waits_holds_up_no_other_reply_and_a_signal_is_no_failure(
     model, cache, monkeypatch
 ):

@@ -170,6 +170,7 @@ def test_a_reply_names_the_passages_that_it_read(llm):
     assert llm.generate(prompt[:3], max_new_tokens=2).passages == ()
 
 
+@pytest.mark.slow
 def test_forced_tokens_at_a_replys_end_name_no_more_passages(llm, model, folder, ids):
     properties = {"a": {"type": "boolean"}, "b": {"const": "one two three four five six " * 3}}
     schema = {
@@ -218,6 +219,7 @@ def test_the_npus_profile_follows_the_cpu(llm, model, folder, ids, device):
             assert found.passages == expected.passages
 
 
+@pytest.mark.slow
 def test_the_server_names_the_passages(llm, model, folder, ids, tmp_path):
     expected = llm.generate(ids[:20], max_new_tokens=2, temperature=0).cited["passages"]
     with running(model.ir, tmp_path, "--retrieval", folder) as server:
@@ -248,6 +250,7 @@ def test_a_file_that_is_cut_short_is_named(model, folder, network, tmp_path, fil
         load(model.ir, retrieval=copy)
 
 
+@pytest.mark.slow
 def test_another_model_embedder_or_version_is_refused(tiny, model, folder, network, tmp_path):
     with pytest.raises(InvalidInput, match="is another model"):
         load(tiny("llama").ir, retrieval=folder)

@@ -146,7 +146,7 @@ def test_a_real_model_learns_to_read_its_neighbours(smollm, tmp_path, monkeypatc
     ],
 )
 def test_the_neighbours_help_only_if_they_beat_shuffled_ones_and_the_base(count, others, verdict):
-    losses = [2, *others] + np.random.default_rng(0).normal(0, 0.1, (count, 3))
+    losses = np.random.default_rng(0).normal([2, *others], 0.1, (count, 3))
     said = Retrofitted("", 0, 0, losses, False).verdict
     assert verdict in said
     assert said.startswith("The neighbours") == (verdict == "neighbours help.")

@@ -15,7 +15,7 @@ from pipeline.graph.static import cause_of
 from pipeline.sources.encoder import EncoderFiles
 
 # Attention costs the square of the rows, and the projections are slow with few.
-_FEWEST_ROWS, _USUAL_ROWS = 64, 256
+_FEWEST_ROWS, _USUAL_ROWS = 32, 256
 
 Texts = Sequence[Sequence[int]]
 Take = Callable[[int, np.ndarray], None]  # a text's index, and its tokens' states
@@ -32,7 +32,7 @@ class Encoder:
             raise UnsupportedModel(
                 f"{files.name} cannot be brought to fixed shapes: {cause_of(error)}"
             ) from error
-        self._queues: dict[int, ov.AsyncInferQueue] = {}
+        self._queues: dict[tuple[int, bool], ov.AsyncInferQueue] = {}
 
     def run(self, texts: Texts, take: Take) -> None:
         """``take`` is called on other threads, and in any order."""
@@ -44,33 +44,32 @@ class Encoder:
                 take(index, states[start:stop])
                 start = stop
 
-        used = set()
+        calls, used = pack(list(map(len, texts))), []
         with explaining(f"The {self._device} cannot run {self._files.name}"):
             try:
-                for rows, indices in pack(list(map(len, texts))):
-                    queue = self._queue(rows)
-                    if rows not in used:
+                for rows, indices in calls:
+                    if (queue := self._queue(rows, len(calls) > 1)) not in used:
                         queue.set_callback(finish)
-                        used.add(rows)
+                        used.append(queue)
                     queue.start_async(inputs_for([texts[i] for i in indices], rows), indices)
             finally:
-                for rows in used:
-                    self._queues[rows].wait_all()
+                for queue in used:
+                    queue.wait_all()
 
-    def _queue(self, rows: int) -> ov.AsyncInferQueue:
-        if rows not in self._queues:
-            properties = dict(self._properties)
-            # The smallest model keeps the latency default, so one short text gets every core.
-            if self._device == "CPU" and rows > _FEWEST_ROWS:
-                properties = {"PERFORMANCE_HINT": "THROUGHPUT"} | properties
-            compiled = CORE.compile_model(pinned(self._model, rows), self._device, properties)
-            self._queues[rows] = ov.AsyncInferQueue(compiled)
-        return self._queues[rows]
+    def _queue(self, rows: int, is_one_of_many: bool) -> ov.AsyncInferQueue:
+        """On the CPU, a single call gets every core, and many get a core each."""
+        key = rows, (side_by_side := is_one_of_many and self._device == "CPU")
+        if key not in self._queues:
+            hint = {"PERFORMANCE_HINT": "THROUGHPUT"} if side_by_side else {}
+            model, properties = pinned(self._model, rows), {**hint, **self._properties}
+            compiled = CORE.compile_model(model, self._device, properties)
+            self._queues[key] = ov.AsyncInferQueue(compiled)
+        return self._queues[key]
 
 
 def pack(lengths: Sequence[int]) -> list[tuple[int, list[int]]]:
     """The rows of each call and the indices of its texts, packed by best fit, longest first."""
-    least = _FEWEST_ROWS if sum(lengths) <= _FEWEST_ROWS else _USUAL_ROWS
+    least = min(max(_power_of_two(sum(lengths)), _FEWEST_ROWS), _USUAL_ROWS)
     calls: list[tuple[int, list[int]]] = []
     free: list[tuple[int, int]] = []  # the spare rows of a call, and its number
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -78,12 +77,16 @@ def pack(lengths: Sequence[int]) -> list[tuple[int, list[int]]]:
         if (place := bisect_left(free, (length, 0))) < len(free):
             spare, number = free.pop(place)
         else:
-            spare, number = max(least, 1 << (length - 1).bit_length()), len(calls)
+            spare, number = max(least, _power_of_two(length)), len(calls)
             calls.append((spare, []))
         calls[number][1].append(index)
         if spare > length:
             insort(free, (spare - length, number))
     return calls
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def states_as_exported(files: EncoderFiles, texts: Texts) -> list[np.ndarray]:

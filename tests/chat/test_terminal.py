@@ -82,6 +82,7 @@ def test_turns_and_commands(start, model, expected):
     assert chat.leave("/bye\r") == 0
 
 
+@pytest.mark.slow
 def test_the_model_and_the_settings_change_within_a_chat(start, tiny, model, expected):
     chat = start(tiny("qwen3").ir)
     assert "There is no folder" in chat.say("/model ./absent")
@@ -112,6 +113,7 @@ def test_editing_and_pasting(start, model, expected):
     assert chat.leave("\x04") == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_real_reply_and_keeps_the_chat(start, smollm):
     one_shape = ["--max-context", 256, "--prefill-rows", 4, "--decode-rows", 4]
     chat = start(smollm.ir, *one_shape, "--markdown", "--max-new-tokens", 256, "--ignore-eos")
@@ -142,6 +144,7 @@ def test_a_chat_outgrows_the_context(start, model):
     assert chat.stats()[0] == turns
 
 
+@pytest.mark.slow
 def test_a_document_is_read_once_saved_and_asked_about_later(start, model, expected, tmp_path):
     document, saved = tmp_path / "my notes.txt", tmp_path / "é.chat"
     document.write_text("The quick brown fox. " * 20, encoding="utf-8")

@@ -67,6 +67,7 @@ def test_a_stream_refuses_a_bad_schema_before_it_is_read(drafting):
         drafting.stream(CHAT, json_schema={"contains": {}})
 
 
+@pytest.mark.slow
 def test_a_grammar_that_ends_inside_a_draft_stops_cleanly(real, monkeypatch):
     checked, run = [], CallOutExecutor.run
 

@@ -124,6 +124,7 @@ def test_an_eagle3_head_computes_what_its_torch_form_does(tiny):
     [(None, GREEDY), (None, SAMPLED), ("int8", GREEDY), ("int4", SAMPLED)],
     ids=["ours, greedy", "ours, seeded", "EAGLE-3, int8", "EAGLE-3, int4"],
 )
+@pytest.mark.slow
 def test_a_head_changes_no_reply_alone_in_a_later_turn_or_in_a_batch(tiny, weights, options):
     model, head = (tiny("llama", weights).ir, exported_head() / "ir") if weights else (MODEL, HEAD)
     prompts, options = [random_ids(n, n) for n in (1, 7, 150)], options | {"max_new_tokens": 40}

@@ -39,6 +39,7 @@ def test_the_command_fits_a_head_that_is_then_used(tiny, tmp_path):
     assert outcome(next(replies)) == outcome(next(replies))
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on_in_either_part_and_builds_on_an_earlier_head(
     tiny, tmp_path, monkeypatch
 ):

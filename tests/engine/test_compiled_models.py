@@ -116,6 +116,7 @@ def test_both_copy_back_ends_give_the_same_reply(tiny, llm, monkeypatch):
     assert paths == {"copy_to"}
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_hit_unless_something_changed(tiny, plain, tmp_path, caplog):
     folder, ir = tmp_path / "mon caché", shutil.copytree(tiny("llama").ir, tmp_path / "modèle 1")
     expected = outcome(cold(plain, [5, 6], **SHORT))

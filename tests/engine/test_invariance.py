@@ -81,6 +81,7 @@ def test_the_rewrite_gives_what_the_unchanged_ir_gives(irs, usual, name):
 
 
 @pytest.mark.parametrize("name", ["int8 asymmetric", "opt int8 asymmetric", "int4 asymmetric"])
+@pytest.mark.slow
 def test_a_cpu_whose_vnni_kernels_take_no_zero_points(irs, usual, name, monkeypatch):
     default, exact = usual(name).logits(IDS), plain_logits(irs[name], IDS)
     monkeypatch.setattr(GraphForm, "has_vnni", lambda _, weights: weights.symmetric)

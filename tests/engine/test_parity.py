@@ -18,6 +18,7 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
 
 
+@pytest.mark.slow
 def test_smollm_matches_transformers_and_is_the_same_warm_or_cold(smollm):
     llm = StaticLLMPipeline(smollm.ir, "CPU")
     chat = [{"role": "user", "content": "What is the capital of France? Say why it matters."}]

@@ -9,7 +9,7 @@ from pipeline.device.inline import InlineExecutor
 from tests.engine.invariance import check_alternatives
 from tests.npu.helpers import GREEDY, WINDOWS, load, random_ids
 
-pytestmark = pytest.mark.usefixtures("small_windows")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_windows")]
 
 
 def scores(reply):
@@ -39,7 +39,6 @@ def test_each_sequence_sees_only_its_own_tokens(tiny, cache, monkeypatch, family
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-@pytest.mark.slow
 def test_an_alternative_sees_only_the_chain_before_it(tiny, cache, family):
     llm = load(tiny(family, "int8").ir, cache_dir=cache, self_check=False)
     check_alternatives(llm, random_ids(90), partial(np.testing.assert_allclose, atol=0.05))

@@ -12,7 +12,7 @@ from pipeline.engine.sequence import Sequence
 from tests.npu.helpers import GREEDY, LABEL, load, logit_error, random_ids, record_calls
 from tests.support.eagle3 import exported_head
 
-pytestmark = pytest.mark.usefixtures("small_windows")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_windows")]
 EITHER = pytest.mark.parametrize("device", ["NPU", "NPU+CPU"])
 
 
@@ -42,7 +42,6 @@ def test_prompts_go_to_the_npu_and_replies_and_short_turns_to_the_cpu(model, cac
 @pytest.mark.parametrize(
     ("family", "kv"), [("llama", "fp16"), ("llama", "int8"), ("mistral", "fp16")]
 )
-@pytest.mark.slow
 def test_logits_stay_within_the_bound_as_rows_go_to_and_fro(tiny, cache, monkeypatch, family, kv):
     model, ids = tiny(family, "int8").ir, random_ids(120)
     llm = load(model, "NPU+CPU", cache_dir=cache, kv=kv, self_check=False)
@@ -70,7 +69,6 @@ def test_a_saved_conversation_continues_only_on_the_same_devices(model, cache, t
 
 
 @EITHER
-@pytest.mark.slow
 def test_batches_scores_schemas_and_a_draft_model(model, cache, monkeypatch, device):
     llm = load(model, device, cache_dir=cache, draft=model)
     prompts = [random_ids(n)[::-1] for n in (2, 20, 45, 70)]
@@ -96,7 +94,6 @@ def test_batches_scores_schemas_and_a_draft_model(model, cache, monkeypatch, dev
         assert {call.device for call in calls} == {"NPU", "CPU"}
 
 
-@pytest.mark.slow
 def test_a_draft_head_serves_after_the_npus_prefill_and_says_why_not_on_the_npu(
     tiny, cache, caplog
 ):
@@ -112,7 +109,6 @@ def test_a_draft_head_serves_after_the_npus_prefill_and_says_why_not_on_the_npu(
         load(model, cache_dir=cache, draft=head)
 
 
-@pytest.mark.slow
 def test_rows_go_to_and_fro_where_the_cpus_ring_has_wrapped(tiny, monkeypatch):
     monkeypatch.setattr("pipeline.device.kv_cache.ROLLBACK_TOKENS", 16)
     monkeypatch.setattr("pipeline.device.npu._WINDOWS", (1024,))

@@ -20,7 +20,7 @@ from pipeline.store.manifest import seal
 from tests.npu.faults import FAULTS, inject
 from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, load, random_ids
 
-pytestmark = pytest.mark.usefixtures("small_windows")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_windows")]
 without_npu = pytest.mark.skipif(bool(find_npu()), reason="needs a machine with no NPU")
 
 
@@ -52,7 +52,6 @@ def test_a_move_to_a_larger_window_is_told_from_new_rows(model, cache):
 
 
 @pytest.mark.parametrize("fault", ["wrong layout", "stale rows", "lost row"])
-@pytest.mark.slow
 def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, fault):
     message = FAULTS[fault][-1]
     with monkeypatch.context() as patch:
@@ -72,7 +71,6 @@ def test_a_fault_is_found_and_remembered(model, cache, monkeypatch, caplog, faul
     assert (unchecked.device, unchecked.device_check) == (LABEL, None)
 
 
-@pytest.mark.slow
 def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatch, caplog):
     monkeypatch.setattr("pipeline.device.devices.Npu", lambda: Npu(driver="2"))
     load(model, cache_dir=cache)
@@ -81,7 +79,6 @@ def test_a_new_driver_is_compiled_for_and_checked_again(model, cache, monkeypatc
 
 
 @pytest.mark.parametrize("by_the_plugin", [False, True])
-@pytest.mark.slow
 def test_damaged_blobs_are_made_again(model, cache, caplog, by_the_plugin):
     expected = load(model, cache_dir=cache).generate([5, 6], max_new_tokens=4, **GREEDY)
     for blob in cache.rglob("*.blob"):
@@ -109,7 +106,6 @@ def test_only_a_change_of_code_makes_graphs_and_blobs_again(model, cache, tmp_pa
     assert static.Graphs.of(files, form, "fp16", Store(cache)).folder not in entries
 
 
-@pytest.mark.slow
 def test_a_compiler_that_aborts_is_survived(model, cache, monkeypatch, caplog):
     shutil.rmtree(cache / "compiled")
     with monkeypatch.context() as patch:
@@ -164,7 +160,6 @@ def test_a_wrong_property_is_named(model, device, name, value):
         StaticLLMPipeline(model, device, properties=properties)
 
 
-@pytest.mark.slow
 def test_a_home_folder_with_letters_outside_ascii(model, tmp_path):
     (home := tmp_path / "José 王").mkdir()
     ours = shutil.copytree(model, home / "модель")

@@ -15,6 +15,8 @@ from pipeline.store import Store
 from tests.npu.faults import FAULTS, inject
 from tests.npu.helpers import LABEL
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def doctor(tiny, cache, monkeypatch, capsys):
@@ -29,7 +31,6 @@ def doctor(tiny, cache, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.slow
 def test_it_checks_and_times_the_model(doctor, cache):
     status, text = doctor("--property", "NPUW_DEVICES=CPU")
     assert status == 0
@@ -38,7 +39,6 @@ def test_it_checks_and_times_the_model(doctor, cache):
     assert "Recommended" in text
 
 
-@pytest.mark.slow
 def test_json_has_figures_to_tune_by_and_nothing_of_the_user(doctor, tiny, cache, monkeypatch):
     monkeypatch.setenv("LOGNAME", "marguerite")
     model = cache.parent / "marguerite's diary"
@@ -61,7 +61,6 @@ def test_json_has_figures_to_tune_by_and_nothing_of_the_user(doctor, tiny, cache
     assert npu["properties"]["decode"]["NPUW_FOLD"] == "YES"
 
 
-@pytest.mark.slow
 def test_a_failed_check_fails_the_command_until_it_passes(doctor, monkeypatch):
     message = FAULTS["stale rows"][-1]
     with monkeypatch.context() as patch:

@@ -9,6 +9,8 @@ from pipeline.store import Store
 from tests.npu.helpers import ON_CPU, files_of
 from tests.npu.parts import parts_of
 
+pytestmark = pytest.mark.slow
+
 PROFILE = npu_profile(Npu(), ON_CPU)
 VOCABULARY, LAYERS = 520, 6  # no other dimension has that size; five layers are the least that fold
 WIDE = 2048  # the least that the plugin looks up on the host
@@ -67,7 +69,6 @@ def test_the_lookup_is_on_the_host_and_the_layers_fold(tiny, shape):
 
 
 @pytest.mark.parametrize("weights", ["int8", "fp16"])
-@pytest.mark.slow
 def test_a_narrow_table_reaches_the_device_decompressed(tiny, weights):
     parts = ours(model_of(tiny, weights, hidden_size=64), DECODE)
     (part,) = (part for part in parts if part.shapes_of("Gather"))
@@ -81,7 +82,6 @@ def test_the_plugin_knows_our_attention(tiny):
     assert (matrix_products(part), len(part.shapes_of("Concatenation"))) == (2, 2)
 
 
-@pytest.mark.slow
 def test_intels_pipeline_has_the_same_forms(tiny):
     import openvino_genai as genai
 

@@ -19,7 +19,7 @@ from tests.npu.faults import FAULTS
 from tests.npu.helpers import GREEDY, LABEL, WINDOWS, executor_of, files_of, load, random_ids
 from tests.support.reference import reference_logits
 
-pytestmark = pytest.mark.usefixtures("small_windows")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_windows")]
 
 SENTENCE = "The quick brown fox jumps over the lazy dog near the quiet river bank."
 
@@ -40,18 +40,15 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-@pytest.mark.slow
 def test_the_device_is_reported_truthfully(real):
     assert (real.device, real.device_reason) == (LABEL, None)
     assert 0 < real.device_check.logit_error < 0.03
 
 
-@pytest.mark.slow
 def test_thirty_layers_fold_into_one(real):
     assert compiled_parts(real) == 3  # with what comes before the layers, and what comes after
 
 
-@pytest.mark.slow
 def test_a_real_model_matches_transformers(real, smollm):
     ids = real.encode(" ".join([SENTENCE, "Lima is the capital of Peru, on the Pacific."] * 3))
     assert len(ids) > WINDOWS[0]
@@ -59,7 +56,6 @@ def test_a_real_model_matches_transformers(real, smollm):
     assert (np.exp(expected) * (expected - ours)).sum(axis=1).mean() < 0.02  # int8 accounts for it
 
 
-@pytest.mark.slow
 def test_a_real_reply_across_a_window_a_cache_hit_and_drafts(real, smollm):
     real.reset()
     prompt = real.encode(" ".join([SENTENCE] * 4))[:-3]
@@ -73,7 +69,6 @@ def test_a_real_reply_across_a_window_a_cache_hit_and_drafts(real, smollm):
 
 
 @pytest.mark.parametrize("fault", ["wrong layout", "stale rows"])
-@pytest.mark.slow
 def test_the_probe_is_sensitive_enough_for_a_real_model(real, smollm, monkeypatch, fault):
     target, faulty, message = FAULTS[fault]
     monkeypatch.setattr(target, faulty)
@@ -87,7 +82,6 @@ def test_the_probe_is_sensitive_enough_for_a_real_model(real, smollm, monkeypatc
     assert re.search(message, verdict.failure)
 
 
-@pytest.mark.slow
 def test_a_sliding_window_model_matches_transformers(tiny):
     model = tiny("mistral", num_hidden_layers=8)
     llm = load(model.ir)
@@ -102,7 +96,6 @@ def test_a_sliding_window_model_matches_transformers(tiny):
     assert error_against_transformers(llm, model.checkpoint, prompt, reply) < 0.15
 
 
-@pytest.mark.slow
 def test_without_folding_every_layer_is_compiled(tiny):
     model, unfolded = tiny("mistral", num_hidden_layers=8).ir, {"NPUW_FOLD": False}
     llm = load(model, properties=unfolded, max_context=64, prefill_rows=8, self_check=False)
@@ -110,7 +103,6 @@ def test_without_folding_every_layer_is_compiled(tiny):
 
 
 @pytest.mark.parametrize("dequantises", [True, False], ids=["new compiler", "old compiler"])
-@pytest.mark.slow
 def test_int4_passes_the_check_under_either_compilers_properties(tiny, monkeypatch, dequantises):
     npu = Npu(compiler_dequantises=dequantises)
     monkeypatch.setattr("pipeline.device.devices.Npu", lambda: npu)
@@ -118,7 +110,6 @@ def test_int4_passes_the_check_under_either_compilers_properties(tiny, monkeypat
     assert llm.device_check.logit_error < 0.02
 
 
-@pytest.mark.slow
 def test_an_int8_cache_is_saved_and_continues(tiny, tmp_path):
     model = tiny("llama", "int8").ir
     llm, prompt = load(model, kv="int8"), random_ids(70)
@@ -134,7 +125,6 @@ def test_an_int8_cache_is_saved_and_continues(tiny, tmp_path):
         assert "computed on the NPU" in cpu.restore(tmp_path / "saved").reason
 
 
-@pytest.mark.slow
 def test_nf4_passes_the_check(tiny, tmp_path):
     import nncf
 

@@ -26,7 +26,7 @@ from tests.npu.helpers import (
     record_calls,
 )
 
-pytestmark = pytest.mark.usefixtures("small_windows")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_windows")]
 FIRST, LAST = WINDOWS
 
 
@@ -66,7 +66,6 @@ def test_a_reply_waits_for_no_larger_window(model, cache, expected, monkeypatch,
     assert not load(model, "auto", cache_dir=cache).npu_failed  # stopping it was no failure
 
 
-@pytest.mark.slow
 def test_short_of_memory_a_reply_waits_for_its_window(model, cache, monkeypatch):
     forget_last_window(model, cache)
     monkeypatch.setattr("pipeline.device.routing._SPARE_BYTES", 1 << 60)
@@ -78,7 +77,6 @@ def test_short_of_memory_a_reply_waits_for_its_window(model, cache, monkeypatch)
 @pytest.mark.parametrize(
     ("fault", "message"), [("abort", "crashed"), ("NaN in the last window", None)]
 )
-@pytest.mark.slow
 def test_the_cpu_takes_over_from_a_window_that_fails(
     model, cache, expected, monkeypatch, caplog, fault, message
 ):
@@ -107,7 +105,6 @@ def test_the_cpu_takes_over_from_a_window_that_fails(
     assert {call.device for call in calls} == {"NPU", "CPU"}
 
 
-@pytest.mark.slow
 def test_blobs_from_different_processes_share_their_weights(tiny, tmp_path):
     model, ids = tiny("mistral", num_hidden_layers=8).ir, random_ids(LAST)
     with load(model, cache_dir=tmp_path, self_check=False) as llm:
@@ -124,7 +121,6 @@ def test_blobs_from_different_processes_share_their_weights(tiny, tmp_path):
     assert len(executor._models) == 4
 
 
-@pytest.mark.slow
 def test_long_prompts_take_wide_calls_over_about_twice_the_slots_in_use(tiny, monkeypatch):
     monkeypatch.setattr(npu, "_WINDOWS", (256,))
     monkeypatch.setattr(npu, "_ROWS", replace(npu._ROWS, prefill=(32, 256), balance=16))
@@ -142,7 +138,6 @@ def test_long_prompts_take_wide_calls_over_about_twice_the_slots_in_use(tiny, mo
         assert logit_error(found, cpu.logits(ids)) < LOGIT_TOLERANCE / 10
 
 
-@pytest.mark.slow
 def test_a_window_that_waits_holds_up_no_other_reply_and_a_signal_is_no_failure(
     model, cache, monkeypatch
 ):

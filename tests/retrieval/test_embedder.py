@@ -127,6 +127,7 @@ def test_the_check_notices_texts_that_are_packed_wrongly(tmp_path, monkeypatch):
         Embedder(tiny_encoder(), "CPU", cache_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_it_runs_through_the_npus_plugin(embedder):
     on_cpu = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU"}
     npu = Embedder(tiny_encoder(), "NPU", properties=on_cpu)
@@ -136,6 +137,7 @@ def test_it_runs_through_the_npus_plugin(embedder):
         Embedder(tiny_encoder(), "NPU", properties=on_cpu | {"NPUW_DEVICES": "XPU"})
 
 
+@pytest.mark.slow
 def test_the_server_embeds_for_both_clients(embedder, tiny, tmp_path):
     expected, long = embedder.embed(TEXTS[1:4]), " ".join(WORDS[:1] * 99)
     with running(tiny("llama").ir, tmp_path, "--embedding-model", tiny_encoder()) as server:

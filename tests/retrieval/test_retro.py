@@ -123,6 +123,7 @@ def test_a_chunks_neighbours_are_first_seen_by_its_last_token(llm, ids, monkeypa
 
 
 @pytest.mark.parametrize("weights", ["fp32", "int8"])
+@pytest.mark.slow
 def test_gated_off_the_logits_are_the_base_models_bit_for_bit(tiny, tmp_path, weights):
     model, ids = tiny("llama", weights).ir, random_ids(70)
     write_folder(tmp_path, model, tiny_encoder(), gate=0)
@@ -130,6 +131,7 @@ def test_gated_off_the_logits_are_the_base_models_bit_for_bit(tiny, tmp_path, we
         np.testing.assert_array_equal(gated.logits(ids), base.logits(ids))
 
 
+@pytest.mark.slow
 def test_a_reply_is_the_same_by_prefill_decode_drafts_and_in_a_batch(llm, model, folder, ids):
     options = SAMPLED | {"max_new_tokens": 40, "logit_bias": {7: 9, 8: 9}}
     prompts = [ids[:length] for length in (3, CHUNK - 1, CHUNK, 29)] + [ids[:40:-1]]
@@ -243,6 +245,7 @@ def test_the_server_names_the_passages(llm, model, folder, ids, tmp_path):
 @pytest.mark.parametrize(
     "file", ["layers.safetensors", "passages.json", "chunks.npy", "index.usearch"]
 )
+@pytest.mark.slow
 def test_a_file_that_is_cut_short_is_named(model, folder, network, tmp_path, file):
     copy = shutil.copytree(folder, tmp_path / "copy")
     (copy / file).write_bytes((content := (copy / file).read_bytes())[: len(content) // 2])

@@ -83,6 +83,7 @@ def test_a_long_prefill_is_kept_alive(configured):
     assert lines[-1] == "data: [DONE]"
 
 
+@pytest.mark.slow
 def test_200_requests_from_16_clients_with_random_disconnects(server, llm):
     def case(number):
         rng = random.Random(number)

@@ -37,6 +37,7 @@ def loaded(server):
     return {each["name"] for each in server.http.get("/api/ps").json()["models"]}
 
 
+@pytest.mark.slow
 def test_each_name_gets_its_model(serve, tiny, llm):
     expected = StaticLLMPipeline(tiny("qwen3").ir, "CPU").generate(CHAT, max_new_tokens=4).text
     with serve(4000) as server:

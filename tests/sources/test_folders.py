@@ -193,6 +193,7 @@ def test_int4_takes_the_first_group_that_fits(
     assert ("Using int8" in caplog.text) == (expected[0] == "int8")
 
 
+@pytest.mark.slow
 def test_the_default_format_follows_the_size(smollm, store):
     assert Checkpoint.read("", smollm.checkpoint, store).parameters == pytest.approx(135e6, 0.01)
     for parameters, weights in [(INT4_FROM_PARAMETERS - 1, "int8"), (INT4_FROM_PARAMETERS, "int4")]:

@@ -31,10 +31,10 @@ class Passages:
 
         self._shape, file = shape, folder / DESCRIPTION_FILE
         try:
-            self.description: dict[str, Any] = json.loads(file.read_bytes())
-            self.names: list[str] = self.description["documents"]
-            self.starts = np.array(self.description["starts"], np.int64)  # and the end of the last
-            self.embedder, self.probe = str(self.description["embedder"]), self.description["probe"]
+            description: dict[str, Any] = json.loads(file.read_bytes())
+            self.names: list[str] = description["documents"]
+            self.starts = np.array(description["starts"], np.int64)  # and the end of the last
+            self.embedder, self.probe = str(description["embedder"]), description["probe"]
             self.chunks = np.load(file := folder / CHUNKS_FILE, mmap_mode="r")
             if self.chunks.shape != (self.starts[len(self.names)], shape.chunk):
                 raise ValueError("it does not fit its description")
@@ -104,7 +104,7 @@ def write_passages(
     documents: dict[str, np.ndarray],
     vectors: np.ndarray,
     embedder: Embedder,
-    described: dict[str, Any],
+    embedder_source: str,
 ) -> None:
     """``documents`` are as ``chunks_of`` gives them. The description comes last."""
     from usearch.index import Index
@@ -117,7 +117,7 @@ def write_passages(
         index.add(start + np.arange(len(part)), part)
     (folder / INDEX_FILE).write_bytes(index.save() or b"")
     description = {
-        **described,
+        "embedder": embedder_source,
         "probe": unit_length(embedder.embed([_PROBE]))[0].round(4).tolist(),
         "documents": list(documents),
         "starts": np.cumsum([0, *map(len, documents.values())]).tolist(),

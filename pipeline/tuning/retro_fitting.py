@@ -17,7 +17,7 @@ from pipeline.tuning.optimiser import Optimiser
 from pipeline.tuning.retro_network import RetroNetwork
 from pipeline.tuning.retro_start import start_as_copier
 
-WINDOW_CHUNKS = 8  # that are read together
+_WINDOW_CHUNKS = 8  # that are read together
 _BATCH_WINDOWS, _SAMPLE_WINDOWS = 3, 32
 _RATES = 0.006, 0.01
 
@@ -43,7 +43,7 @@ class RetroFit:
         self._windows = [window for document in fitted for window in self._windows_of(document)]
         torch.manual_seed(seed)
         self.network = network = RetroNetwork(shape)
-        sample = [self._tokens(window) for window in self._shuffled(0)[:_SAMPLE_WINDOWS]]
+        sample = [self._tokens(self._windows[n]) for n in self._order(0)[:_SAMPLE_WINDOWS]]
         start_as_copier(network, model, [each[each != PADDING] for each in sample])
         matrices = (each.weight for each in network.modules() if isinstance(each, nn.Linear))
         self.optimiser = Optimiser(network, matrices, _RATES)
@@ -62,10 +62,10 @@ class RetroFit:
         first = self.optimiser.steps * _BATCH_WINDOWS
         for number in range(first, first + _BATCH_WINDOWS):
             epoch, place = divmod(number, len(self._windows))
-            window = self._shuffled(epoch)[place]
+            window = self._windows[self._order(epoch)[place]]
             excluded = self._held_out | {self._passages.document_of(window.start)}
             losses = self._losses(window, self._neighbours(window, excluded))
-            (losses.sum() / (WINDOW_CHUNKS * self.network.shape.chunk)).backward()
+            (losses.sum() / (_WINDOW_CHUNKS * self.network.shape.chunk)).backward()
             self._recent = [*self._recent[-50:], float(losses.detach().mean())]
         self.optimiser.step(done)
         return f"loss {np.mean(self._recent):.2f}"
@@ -99,8 +99,9 @@ class RetroFit:
 
     def _windows_of(self, document: int) -> list[range]:
         start, end = self._passages.starts[document : document + 2].tolist()
-        return [range(n, min(n + WINDOW_CHUNKS, end)) for n in range(start, end - 1, WINDOW_CHUNKS)]
+        return [
+            range(n, min(n + _WINDOW_CHUNKS, end)) for n in range(start, end - 1, _WINDOW_CHUNKS)
+        ]
 
-    def _shuffled(self, epoch: int) -> list[range]:
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._windows))
-        return [self._windows[index] for index in order]
+    def _order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, epoch]).permutation(len(self._windows))

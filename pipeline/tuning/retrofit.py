@@ -110,7 +110,7 @@ def retrofit(
                     sum(map(len, chunks.values())) * 2 * (model.size + _LINK_BYTES), "The index"
                 )
                 vectors = _embed(chunks, model, tokenizer, work, schedule)
-                write_passages(folder, chunks, vectors, model, {"embedder": embedder})
+                write_passages(folder, chunks, vectors, model, embedder)
                 del vectors
             (work / "indexed").touch()
 

@@ -47,8 +47,7 @@ def write_folder(folder, model, embedding_model, gate=1.0):
         )
         chunks = {name: chunks_of(llm.encode(text), CHUNK) for name, text in documents(4).items()}
         texts = [llm.decode(each[each != PADDING]) for each in np.concatenate([*chunks.values()])]
-        described = {"embedder": str(embedding_model)}
-        write_passages(folder, chunks, embedder.embed(texts), embedder, described)
+        write_passages(folder, chunks, embedder.embed(texts), embedder, str(embedding_model))
         network, signature = (
             random_network(shape, gate),
             tables.output_rows(signature_ids(shape.vocabulary)),
